@@ -1,0 +1,44 @@
+//! What can go wrong.
+
+use crate::Points;
+
+/// Why there is no result. Rows and columns count from 0.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There are no rows, or no columns.
+    #[error("there are no points")]
+    Empty,
+    /// The coordinates do not fill a whole number of rows.
+    #[error("{coordinates} coordinates do not make whole rows of {dimensions}")]
+    Ragged {
+        /// How many were given.
+        coordinates: usize,
+        /// How many make a row.
+        dimensions: usize,
+    },
+    /// There are more than [`Points::MOST`] rows.
+    #[error("there are {0} points, and the limit is {limit}", limit = Points::<f64>::MOST)]
+    TooMany(usize),
+    /// A coordinate is NaN or infinite.
+    #[error("row {row} has {value} in column {column}")]
+    NotFinite {
+        /// The first such row.
+        row: usize,
+        /// Its first such column.
+        column: usize,
+        /// What is there.
+        value: f64,
+    },
+    /// `k` is 0, or above the number of points.
+    #[error("k is {k}, but must be from 1 to the number of points, {points}")]
+    Neighbours {
+        /// What was asked for.
+        k: usize,
+        /// How many points there are.
+        points: usize,
+    },
+    /// The caller's flag was set.
+    #[error("cancelled")]
+    Cancelled,
+}
