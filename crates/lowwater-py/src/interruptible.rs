@@ -1,22 +1,20 @@
-//! Plans on another thread, so that Python's can report progress and hear Ctrl-C.
+//! Works on another thread, so that Python's can report progress and hear Ctrl-C.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use lowwater::graph::Graph;
-use lowwater::{Options, Outcome, PlanError};
 use pyo3::prelude::*;
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 
-/// An exception from a signal handler or from `progress` stops the search, and is passed on.
-pub fn plan(
+/// Gives `work` a flag that asks it to stop, and a function to call with the share that is done.
+/// An exception from a signal handler or from `progress` sets the flag, and is passed on.
+pub fn run<T: Send>(
     py: Python,
-    graph: &Graph,
-    options: Options,
     progress: Option<&Bound<PyAny>>,
-) -> PyResult<Result<Outcome, PlanError>> {
+    work: impl FnOnce(&AtomicBool, &(dyn Fn(f64) + Sync)) -> T + Send,
+) -> PyResult<T> {
     let (cancel, is_done) = (AtomicBool::new(false), AtomicBool::new(false));
     // The bits of floats that are not negative sort as the floats do.
     let share_bits = AtomicU64::new(0);
@@ -27,11 +25,10 @@ pub fn plan(
         Some(progress) => progress.call1((f64::from_bits(share_bits.load(Relaxed)),)).map(drop),
         None => Ok(()),
     };
-    let options = Options { cancel: Some(&cancel), progress: Some(&record), ..options };
     let caller = thread::current();
     thread::scope(|scope| {
         let worker = thread::Builder::new().spawn_scoped(scope, || {
-            let result = lowwater::plan(graph, &options);
+            let result = work(&cancel, &record);
             is_done.store(true, Relaxed);
             caller.unpark();
             result

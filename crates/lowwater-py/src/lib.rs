@@ -77,7 +77,10 @@ fn plan<'py>(
     let options =
         Options { strategy, known: known.as_deref(), reuse, effort, ..Options::new(goal) };
 
-    let (outcome, proved, op) = match interruptible::plan(py, &graph, options, progress.as_ref())? {
+    let planned = interruptible::run(py, progress.as_ref(), |cancel, report| {
+        lowwater::plan(&graph, &Options { cancel: Some(cancel), progress: Some(report), ..options })
+    })?;
+    let (outcome, proved, op) = match planned {
         Ok(outcome) => (outcome, None, None),
         Err(PlanError::CannotFit(short)) => (short.least, Some(true), Some(short.op)),
         Err(PlanError::NoFitFound(short)) => (short.least, Some(false), Some(short.op)),
