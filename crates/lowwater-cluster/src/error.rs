@@ -38,6 +38,12 @@ pub enum Error {
         /// How many points there are.
         points: usize,
     },
+    /// The tree needs an edge that is too long for an `f64`.
+    #[error("the distance between rows {} and {} is too large for a float", .0[0], .0[1])]
+    TooFar([u32; 2]),
+    /// The system refused a thread.
+    #[error("could not start the threads: {0}")]
+    Threads(String),
     /// The caller's flag was set.
     #[error("cancelled")]
     Cancelled,

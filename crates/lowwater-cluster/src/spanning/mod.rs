@@ -1,8 +1,24 @@
 //! The minimum spanning tree.
 
+mod boruvka;
+mod bvh;
+mod coarse;
+mod dense;
+mod job;
+mod neighbours;
+mod packet;
+#[cfg(test)]
+mod tests;
+
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 
+use fearless_simd::Level;
+use rayon::prelude::*;
+
+use self::bvh::Bvh;
+use self::job::Job;
+use self::neighbours::Neighbours;
 use crate::{Coordinate, Error, Points};
 
 /// The options of [`spanning_tree`]. Only `k` changes the result.
@@ -43,38 +59,62 @@ pub struct SpanningTree {
     pub core_distances: Vec<f64>,
 }
 
-/// Finds an exact minimum spanning tree.
+/// Finds an exact minimum spanning tree. Of edges with equal weights it prefers the shorter.
+///
+/// ```
+/// use lowwater_cluster::{Options, Points, spanning_tree};
+///
+/// let points = Points::new(&[0.0, 0.0, 3.0, 4.0, 3.0, 5.0], 2)?;
+/// let tree = spanning_tree(points, &Options::default())?;
+/// let edges: Vec<_> = tree.edges.iter().map(|edge| (edge.ends, edge.weight)).collect();
+/// assert_eq!(edges, [([1, 2], 1.0), ([0, 1], 5.0)]);
+/// # Ok::<(), lowwater_cluster::Error>(())
+/// ```
 pub fn spanning_tree<T: Coordinate>(
     points: Points<T>,
     options: &Options,
 ) -> Result<SpanningTree, Error> {
-    let count = points.count();
-    if !(1..=count).contains(&options.k) {
-        return Err(Error::Neighbours { k: options.k, points: count });
+    const COORDINATES_PER_THREAD: usize = 2048;
+    if !(1..=points.count()).contains(&options.k) {
+        return Err(Error::Neighbours { k: options.k, points: points.count() });
     }
-    let distance = |a: usize, b: usize| {
-        let pairs = points.row(a).iter().zip(points.row(b));
-        pairs.map(|(&x, &y)| (x.into() - y.into()).powi(2)).sum::<f64>().sqrt()
+    let cores = || std::thread::available_parallelism().ok();
+    let useful = (points.count() * points.dimensions()).div_ceil(COORDINATES_PER_THREAD);
+    let threads = options.threads.or_else(cores).map_or(1, NonZeroUsize::get).min(useful);
+    // A pool of its own leaves no thread behind, so a process may fork afterwards.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    let pool = pool.map_err(|error| Error::Threads(error.to_string()))?;
+    pool.install(|| span(points, &Job { options, level: Level::new(), search: None }))
+}
+
+fn span<T: Coordinate>(points: Points<T>, job: &Job) -> Result<SpanningTree, Error> {
+    if points.count() == 1 {
+        return Ok(SpanningTree { edges: Vec::new(), core_distances: vec![0.0] });
+    }
+    let bvh = Bvh::new(points);
+    let neighbours = Neighbours::find(&bvh, job)?;
+    let pairs = boruvka::span(&bvh, &neighbours, job)?;
+    let cores = neighbours.into_cores();
+
+    let edge = |pair: [u32; 2]| {
+        let [a, b] = pair.map(|position| position as usize);
+        let weight = bvh.unscaled(bvh.squared_distance(a, b).max(cores[a]).max(cores[b]));
+        Edge { ends: [bvh.rows[a].min(bvh.rows[b]), bvh.rows[a].max(bvh.rows[b])], weight }
     };
-    let core = |a| {
-        let mut all: Vec<f64> = (0..count).map(|b| distance(a, b)).collect();
-        *all.select_nth_unstable_by(options.k - 1, f64::total_cmp).1
-    };
-    let core_distances: Vec<f64> = (0..count).map(core).collect();
-    let mut outside: Vec<_> = (1..count).map(|row| (row, 0, f64::INFINITY)).collect();
-    let (mut last, mut edges) = (0, Vec::new());
-    while !outside.is_empty() {
-        for (row, from, least) in &mut outside {
-            let weight = distance(*row, last).max(core_distances[*row]).max(core_distances[last]);
-            if weight < *least {
-                (*from, *least) = (last, weight);
-            }
+    let mut edges: Vec<Edge> = pairs.into_par_iter().map(edge).collect();
+    edges.par_sort_unstable_by_key(|edge| {
+        u128::from(edge.weight.to_bits()) << 64
+            | u128::from(edge.ends[0]) << 32
+            | u128::from(edge.ends[1])
+    });
+    if let Some(edge) = edges.last().filter(|edge| edge.weight.is_infinite()) {
+        return Err(Error::TooFar(edge.ends));
+    }
+    let mut core_distances = vec![0.0; points.count()];
+    if job.options.k > 1 {
+        for (&row, &core) in bvh.rows.iter().zip(&cores) {
+            core_distances[row as usize] = bvh.unscaled(core);
         }
-        let next = (0..outside.len()).min_by(|&a, &b| outside[a].2.total_cmp(&outside[b].2));
-        let (row, from, weight) = outside.swap_remove(next.unwrap_or_default());
-        edges.push(Edge { ends: [row.min(from) as u32, row.max(from) as u32], weight });
-        last = row;
     }
-    edges.sort_by(|a, b| a.weight.total_cmp(&b.weight).then(a.ends.cmp(&b.ends)));
     Ok(SpanningTree { edges, core_distances })
 }

@@ -1,0 +1,131 @@
+//! One round: the components' shared radii, the search, and each component's choice.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use rayon::prelude::*;
+
+use super::forest::{Forest, Outlook, Target};
+use super::{Rank, sweep, walk};
+use crate::Error;
+use crate::spanning::bvh::Bvh;
+use crate::spanning::coarse::{Coarse, SharedCoarse};
+use crate::spanning::dense;
+use crate::spanning::job::{Job, Search};
+use crate::spanning::neighbours::Neighbours;
+
+pub const POINTS_PER_TASK: usize = 4096;
+
+pub struct Round<'a> {
+    pub bvh: &'a Bvh,
+    pub neighbours: &'a Neighbours,
+    pub components: &'a [u32],
+    pub outlooks: &'a [Outlook],
+    /// The least squared core distance below each node.
+    pub least_cores: &'a [Coarse],
+    /// The least squared weight of any edge yet seen to leave each component. Which thread lowers
+    /// it first changes the work, but not the edge that wins.
+    pub radii: Vec<SharedCoarse>,
+    resting: u32,
+}
+
+impl<'a> Round<'a> {
+    pub fn new(
+        bvh: &'a Bvh,
+        neighbours: &'a Neighbours,
+        forest: &'a Forest,
+        least_cores: &'a [Coarse],
+    ) -> Self {
+        let radii = (0..forest.count()).map(|_| SharedCoarse::new(Coarse::FAR)).collect();
+        let Forest { components, outlooks, .. } = forest;
+        Self {
+            bvh,
+            neighbours,
+            components,
+            outlooks,
+            least_cores,
+            radii,
+            resting: forest.resting(),
+        }
+    }
+
+    #[inline]
+    pub fn may_win(&self, component: u32, outlook: &Outlook) -> bool {
+        component != self.resting && outlook.floor.get() <= self.radii[component as usize].get()
+    }
+
+    #[inline]
+    pub fn must_search(&self, position: usize) -> bool {
+        let outlook = &self.outlooks[position];
+        self.may_win(self.components[position], outlook)
+            && !matches!(outlook.target(), Target::At(_))
+    }
+
+    /// Notes a point's least edge.
+    #[inline]
+    pub fn settle(&self, position: usize, least: &Rank) {
+        self.outlooks[position].set(least.weight, Target::At(least.other_end(position)));
+        self.radii[self.components[position] as usize].lower_to(Coarse::of(least.weight));
+    }
+
+    #[inline]
+    pub fn rank(&self, a: usize, b: usize) -> Rank {
+        Rank::new(&self.neighbours.cores, a, b, self.bvh.squared_distance(a, b))
+    }
+
+    /// Finds the least edges that the lists could not.
+    pub fn search(&self, job: &Job) -> Result<(), Error> {
+        self.seed_radii();
+        let positions = (0..self.bvh.count() as u32).into_par_iter().with_min_len(POINTS_PER_TASK);
+        let searchers: Vec<u32> = positions.filter(|&at| self.must_search(at as usize)).collect();
+        if searchers.is_empty() {
+            return Ok(());
+        }
+        let tree = walk::Labelled::new(self);
+        let try_tree = |sample: usize| tree.search(job, &searchers[sample..=sample]);
+        match dense::choose(self.bvh, job, searchers.len(), try_tree) {
+            Search::Dense => sweep::search(self, job, searchers),
+            Search::Tree => searchers.par_chunks(256).try_for_each(|searchers| {
+                tree.search(job, searchers);
+                job.go_on()
+            }),
+        }
+    }
+
+    /// Gives each component that has no radius one, from its neighbours in tree order.
+    fn seed_radii(&self) {
+        let lacks_radius = |component: u32| {
+            component != self.resting && self.radii[component as usize].get() == Coarse::FAR
+        };
+        if !(0..self.radii.len() as u32).any(lacks_radius) {
+            return;
+        }
+        let pairs = self.components.par_windows(2).enumerate().with_min_len(POINTS_PER_TASK);
+        let borders =
+            pairs.filter(|(_, pair)| pair[0] != pair[1] && pair.iter().any(|&c| lacks_radius(c)));
+        borders.for_each(|(position, pair)| {
+            let weight = Coarse::of(self.rank(position, position + 1).weight);
+            pair.iter().for_each(|&component| self.radii[component as usize].lower_to(weight));
+        });
+    }
+
+    /// The position from which each component's least edge starts. The resting one's means nothing.
+    pub fn choices(self) -> Vec<u32> {
+        const NONE: u32 = u32::MAX;
+        let choices: Vec<_> = self.radii.iter().map(|_| AtomicU32::new(NONE)).collect();
+        let least_edge = |position: u32| match self.outlooks[position as usize].target() {
+            Target::At(target) => self.rank(position as usize, target),
+            _ => Rank::NO_EDGE,
+        };
+        let points = self.components.par_iter().zip(self.outlooks).enumerate();
+        points.with_min_len(POINTS_PER_TASK).for_each(|(position, (&component, outlook))| {
+            if self.may_win(component, outlook) {
+                let own = position as u32;
+                let beats =
+                    |rival| (rival == NONE || least_edge(own) < least_edge(rival)).then_some(own);
+                // An error only says that the rival stays.
+                let _ = choices[component as usize].fetch_update(Relaxed, Relaxed, beats);
+            }
+        });
+        choices.into_iter().map(AtomicU32::into_inner).collect()
+    }
+}

@@ -1,0 +1,177 @@
+//! Searches the tree for least edges, skipping the nodes that hold no alien.
+
+use fearless_simd::{dispatch, mask64x8, prelude::*};
+
+use super::Rank;
+use super::round::Round;
+use crate::spanning::bvh::{LANES, Node};
+use crate::spanning::coarse::Coarse;
+use crate::spanning::job::Job;
+use crate::spanning::packet::{Lanes, Packet, Visitor, lane_positions, set_bits};
+
+/// The label of a node whose points are in several components.
+const MIXED: u32 = u32::MAX;
+
+/// The tree, with the component of each node.
+pub struct Labelled<'a> {
+    round: &'a Round<'a>,
+    labels: Vec<u32>,
+}
+
+impl<'a> Labelled<'a> {
+    pub fn new(round: &'a Round<'a>) -> Self {
+        let of_leaf = |leaf| {
+            let components: &[u32] = &round.components[leaf];
+            let differences =
+                components.iter().fold(0, |bits, &other| bits | other ^ components[0]);
+            if differences == 0 { components[0] } else { MIXED }
+        };
+        Self { round, labels: round.bvh.summarise(of_leaf, |a, b| if a == b { a } else { MIXED }) }
+    }
+
+    /// Searches for the leaves that hold `searchers`, which are in order. Returns the work done.
+    pub fn search(&self, job: &Job, searchers: &[u32]) -> usize {
+        dispatch!(job.level, simd => self.search_with(simd, searchers))
+    }
+
+    #[inline(always)]
+    fn search_with<S: Simd>(&self, simd: S, searchers: &[u32]) -> usize {
+        let bvh = self.round.bvh;
+        let mut packet = Packet::new(simd, bvh);
+        let mut rest = searchers;
+        while let Some(&first) = rest.first() {
+            let leaf = bvh.leaf_at(first as usize);
+            let mut lanes = 0;
+            while let Some(&position) = rest.first().filter(|&&position| position < leaf.end) {
+                lanes |=
+                    u64::from(self.round.must_search(position as usize)) << (position - leaf.start);
+                rest = &rest[1..];
+            }
+            if lanes != 0 {
+                let mut least = LeastEdges::new(simd, self, leaf, lanes);
+                packet.walk(leaf, &mut least);
+                least.finish();
+            }
+        }
+        packet.work
+    }
+}
+
+/// Each lane's least edge so far. Components and positions are floats, to share the lanes' masks.
+struct LeastEdges<'a, S: Simd> {
+    simd: S,
+    tree: &'a Labelled<'a>,
+    positions: [usize; LANES],
+    /// A bit for each lane that searches.
+    searching: u64,
+    /// The component of all that search, or [`MIXED`].
+    label: u32,
+    components: Lanes<S>,
+    cores: Lanes<S>,
+    /// The squared weight above which an edge cannot win; negative in a lane that does not search.
+    limits: Lanes<S>,
+    weights: Lanes<S>,
+    lengths: Lanes<S>,
+    targets: Lanes<S>,
+    /// The least squared weight that the skipped aliens could have.
+    skipped: Lanes<S>,
+}
+
+impl<'a, S: Simd> LeastEdges<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, tree: &'a Labelled<'a>, leaf: &Node, searching: u64) -> Self {
+        let (round, positions) = (tree.round, lane_positions(leaf));
+        let components = set_bits(searching).map(|lane| round.components[positions[lane]]);
+        let far = Lanes::splat(simd, f64::INFINITY);
+        let mut least = Self {
+            simd,
+            tree,
+            positions,
+            searching,
+            label: components.reduce(|a, b| if a == b { a } else { MIXED }).unwrap_or(MIXED),
+            components: positions.map(|at| f64::from(round.components[at])).simd_into(simd),
+            cores: positions.map(|at| round.neighbours.cores[at]).simd_into(simd),
+            limits: Lanes::splat(simd, -1.0),
+            weights: far,
+            lengths: far,
+            targets: far,
+            skipped: far,
+        };
+        least.share_radii();
+        least
+    }
+
+    #[inline(always)]
+    fn share_radii(&mut self) {
+        let round = self.tree.round;
+        let radius = |lane: usize| &round.radii[round.components[self.positions[lane]] as usize];
+        for lane in set_bits(self.weights.simd_lt(self.limits).to_bitmask()) {
+            radius(lane).lower_to(Coarse::of(self.weights[lane]));
+        }
+        for lane in set_bits(self.searching) {
+            self.limits[lane] = radius(lane).get().most();
+        }
+    }
+
+    /// Which lanes rank an edge below their least. For one point, the ends rank as the far one does.
+    #[inline(always)]
+    fn improves(&self, weights: Lanes<S>, lengths: Lanes<S>, target: u32) -> mask64x8<S> {
+        let by_target = lengths.simd_eq(self.lengths) & self.targets.simd_gt(f64::from(target));
+        let by_length = lengths.simd_lt(self.lengths) | by_target;
+        weights.simd_lt(self.weights) | (weights.simd_eq(self.weights) & by_length)
+    }
+
+    #[inline(always)]
+    fn finish(&self) {
+        let round = self.tree.round;
+        for lane in set_bits(self.searching) {
+            let (position, weight) = (self.positions[lane], self.weights[lane]);
+            if weight <= self.limits[lane] || weight < self.skipped[lane] {
+                let target = self.targets[lane] as usize;
+                let least =
+                    Rank::new(&round.neighbours.cores, position, target, self.lengths[lane]);
+                round.settle(position, &least);
+            } else {
+                let outlook = &round.outlooks[position];
+                outlook.set(self.skipped[lane], outlook.target());
+            }
+        }
+    }
+}
+
+impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
+    #[inline(always)]
+    fn ignores(&self, node: usize) -> bool {
+        self.tree.labels[node] == self.label && self.label != MIXED
+    }
+
+    #[inline(always)]
+    fn enters(&mut self, node: usize, gaps: Lanes<S>) -> bool {
+        let round = self.tree.round;
+        let weights = gaps.max(self.cores.max(round.least_cores[node].least()));
+        let has_aliens = self.components.simd_ne(f64::from(self.tree.labels[node]));
+        let improves = self.improves(weights, gaps, round.bvh.nodes[node].start);
+        let is_needed = (has_aliens & weights.simd_le(self.limits) & improves).any_true();
+        if !is_needed {
+            self.skipped = has_aliens.select(self.skipped.min(weights), self.skipped);
+        }
+        is_needed
+    }
+
+    #[inline(always)]
+    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
+        let round = self.tree.round;
+        let before = self.weights;
+        for (position, &lengths) in leaf.positions().zip(distances) {
+            let weights = lengths.max(self.cores.max(round.neighbours.cores[position]));
+            let is_alien = self.components.simd_ne(f64::from(round.components[position]));
+            let wins = is_alien & self.improves(weights, lengths, position as u32);
+            self.weights = wins.select(weights, self.weights);
+            self.lengths = wins.select(lengths, self.lengths);
+            self.targets = wins.select(Lanes::splat(self.simd, position as f64), self.targets);
+        }
+        if self.weights.simd_lt(before.min(self.limits)).any_true() {
+            self.share_radii();
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The bounding-volume hierarchy. It holds a scaled copy of the points, in its own order, and a
+//! point's index there is its *position*.
+
+mod build;
+mod morton;
+
+use std::ops::Range;
+
+/// The most points in a leaf, which is also the number of SIMD lanes that search together.
+pub const LANES: usize = 8;
+
+#[derive(Clone, Copy, Default)]
+pub struct Node {
+    pub start: u32,
+    pub end: u32,
+    /// How far on the right child is, or 0 in a leaf. The left child is the next node.
+    pub right: u32,
+    /// The dimension that parts the children.
+    pub axis: u32,
+}
+
+impl Node {
+    #[inline]
+    pub fn positions(&self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    #[inline]
+    pub fn is_leaf(&self) -> bool {
+        self.right == 0
+    }
+}
+
+pub struct Bvh {
+    pub dimensions: usize,
+    /// The power of two that the coordinates were multiplied by.
+    pub scale: f64,
+    /// The input row at each position.
+    pub rows: Vec<u32>,
+    /// Parents come before their children, and leaves in order of position.
+    pub nodes: Vec<Node>,
+    /// Each node's least and greatest coordinate in each dimension.
+    bounds: Vec<[f64; 2]>,
+    /// Padded, so that a full leaf's worth can be read from any position.
+    coordinates: Vec<f64>,
+}
+
+impl Bvh {
+    pub fn count(&self) -> usize {
+        self.rows.len()
+    }
+
+    #[inline]
+    pub fn point(&self, position: usize) -> &[f64] {
+        &self.coordinates[position * self.dimensions..][..self.dimensions]
+    }
+
+    #[inline]
+    pub fn bounds(&self, node: usize) -> &[[f64; 2]] {
+        &self.bounds[node * self.dimensions..][..self.dimensions]
+    }
+
+    /// The one definition of distance. The SIMD searches do the same operations in the same order,
+    /// with none fused, so every machine and every way of searching gets the same bits.
+    #[inline]
+    pub fn squared_distance(&self, a: usize, b: usize) -> f64 {
+        let pairs = self.point(a).iter().zip(self.point(b));
+        pairs.fold(0.0, |sum, (x, y)| sum + (x - y) * (x - y))
+    }
+
+    /// A squared distance as a distance, in the input's units.
+    pub fn unscaled(&self, squared: f64) -> f64 {
+        squared.sqrt() / self.scale
+    }
+
+    /// The largest subtrees of at most `most` points, in order of position.
+    pub fn subtrees(&self, most: usize) -> Vec<usize> {
+        let (mut found, mut waiting) = (Vec::new(), vec![0]);
+        while let Some(index) = waiting.pop() {
+            let node = self.nodes[index];
+            if node.is_leaf() || node.positions().len() <= most {
+                found.push(index);
+            } else {
+                waiting.extend([index + node.right as usize, index + 1]);
+            }
+        }
+        found
+    }
+
+    pub fn leaves(&self, subtree: usize) -> impl Iterator<Item = &Node> {
+        let end = self.nodes[subtree].end;
+        let below = self.nodes[subtree..].iter().take_while(move |node| node.start < end);
+        below.filter(|node| node.is_leaf())
+    }
+
+    /// The leaf that holds `position`.
+    pub fn leaf_at(&self, position: usize) -> &Node {
+        let after = self.nodes.partition_point(|node| node.start as usize <= position);
+        &self.nodes[after - 1]
+    }
+
+    /// A value for each node: `of_leaf` at the leaves, and `join` of the children's above them.
+    pub fn summarise<V: Copy + Default + Send>(
+        &self,
+        of_leaf: impl Fn(Range<usize>) -> V + Sync,
+        join: impl Fn(V, V) -> V + Sync,
+    ) -> Vec<V> {
+        let mut values = vec![V::default(); self.nodes.len()];
+        summarise(&self.nodes, &mut values, &of_leaf, &join);
+        values
+    }
+}
+
+fn summarise<V: Copy + Send>(
+    nodes: &[Node],
+    values: &mut [V],
+    of_leaf: &(impl Fn(Range<usize>) -> V + Sync),
+    join: &(impl Fn(V, V) -> V + Sync),
+) {
+    const NODES_FOR_ONE_THREAD: usize = 4096;
+    let mut own = nodes.len();
+    if own > NODES_FOR_ONE_THREAD {
+        let right = nodes[0].right as usize;
+        let (left_values, right_values) = values.split_at_mut(right);
+        rayon::join(
+            || summarise(&nodes[1..right], &mut left_values[1..], of_leaf, join),
+            || summarise(&nodes[right..], right_values, of_leaf, join),
+        );
+        own = 1;
+    }
+    for (index, node) in nodes[..own].iter().enumerate().rev() {
+        values[index] = match node.right as usize {
+            0 => of_leaf(node.positions()),
+            right => join(values[index + 1], values[index + right]),
+        };
+    }
+}

@@ -1,0 +1,36 @@
+//! What every phase shares: the caller's hooks, and how to search.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use fearless_simd::Level;
+
+use super::Options;
+use crate::Error;
+
+/// How near points are found. Both ways give the same tree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    Tree,
+    Dense,
+}
+
+pub struct Job<'a> {
+    pub options: &'a Options<'a>,
+    pub level: Level,
+    /// By default, each phase tries the tree on a sample and takes the cheaper way.
+    pub search: Option<Search>,
+}
+
+impl Job<'_> {
+    pub fn go_on(&self) -> Result<(), Error> {
+        match self.options.cancel {
+            Some(cancel) if cancel.load(Relaxed) => Err(Error::Cancelled),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn report(&self, share: f64) -> Result<(), Error> {
+        self.options.progress.inspect(|progress| progress(share));
+        self.go_on()
+    }
+}

@@ -1,0 +1,162 @@
+//! Each point's core distance and a short list of its nearest points.
+
+mod nearest;
+mod sorted;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use fearless_simd::{Simd, dispatch};
+use rayon::prelude::*;
+
+use self::nearest::{Nearest, NearestToEach};
+use self::sorted::SortedLanes;
+use super::bvh::{Bvh, Node};
+use super::dense::{self, Dense};
+use super::job::{Job, Search};
+use super::packet::Packet;
+use crate::Error;
+
+/// The share of the whole job that this phase is shown as.
+pub const SHARE_OF_WORK: f64 = 0.6;
+/// Above this, inserting into sorted lanes costs more than selecting from a buffer.
+const MOST_SORTED: usize = 64;
+const POINTS_PER_TASK: usize = 2048;
+
+pub struct Neighbours {
+    /// The squared core distance at each position.
+    pub cores: Vec<f64>,
+    width: usize,
+    lists: Vec<u32>,
+}
+
+impl Neighbours {
+    /// There must be at least two points, and at least `k`.
+    pub fn find(bvh: &Bvh, job: &Job) -> Result<Self, Error> {
+        let (count, k) = (bvh.count(), job.options.k);
+        let width = list_width(bvh.dimensions, k).min(count - 1);
+        let wanted = Wanted { width, k, count: width.max(k).min(count - 1) };
+        let search = dense::choose(bvh, job, count, |sample| {
+            let leaf = bvh.leaf_at(sample);
+            let (mut cores, mut lists) = wanted.space(leaf.positions().len());
+            let found = Found { start: leaf.start as usize, cores: &mut cores, lists: &mut lists };
+            dispatch!(job.level, simd => by_tree(simd, bvh, [leaf].into_iter(), wanted, found))
+        });
+        let dense = (search == Search::Dense).then(|| Dense::new(bvh));
+
+        let (mut cores, mut lists) = wanted.space(count);
+        let (mut cores_left, mut lists_left) = (&mut cores[..], &mut lists[..]);
+        let most = if dense.is_some() { dense::BLOCK } else { POINTS_PER_TASK };
+        let tasks = bvh.subtrees(most).into_iter().map(|subtree| {
+            let positions = bvh.nodes[subtree].positions();
+            let cores = cores_left.split_off_mut(..positions.len());
+            let lists = lists_left.split_off_mut(..positions.len() * width);
+            let (cores, lists) = cores.zip(lists).expect("the subtrees share out the points");
+            (subtree, Found { start: positions.start, cores, lists })
+        });
+        let done = AtomicUsize::new(0);
+        tasks.collect::<Vec<_>>().into_par_iter().try_for_each(|(subtree, found)| {
+            let points = found.cores.len();
+            if let Some(dense) = &dense {
+                by_sweep(dense, job, wanted, found)?;
+            } else {
+                dispatch!(job.level, simd => by_tree(simd, bvh, bvh.leaves(subtree), wanted, found));
+            }
+            let done = done.fetch_add(points, Relaxed) + points;
+            job.report(SHARE_OF_WORK * done as f64 / count as f64)
+        })?;
+        Ok(Self { cores, width, lists })
+    }
+
+    pub fn into_cores(self) -> Vec<f64> {
+        self.cores
+    }
+
+    /// Other points, by rising [`Coarse`](super::coarse::Coarse) squared distance. By that measure,
+    /// none that is left out is nearer than the last.
+    #[inline]
+    pub fn list(&self, position: usize) -> &[u32] {
+        &self.lists[position * self.width..][..self.width]
+    }
+}
+
+/// Longer lists cost time and memory here, and save searches in Borůvka's rounds.
+fn list_width(dimensions: usize, k: usize) -> usize {
+    if dimensions <= 3 { (k + 5).min(12) } else { 16 }
+}
+
+#[derive(Clone, Copy)]
+struct Wanted {
+    /// The length of a list.
+    width: usize,
+    k: usize,
+    /// How many other points to find: enough for the list, and one past the core distance.
+    count: usize,
+}
+
+impl Wanted {
+    fn space(self, points: usize) -> (Vec<f64>, Vec<u32>) {
+        (vec![0.0; points], vec![0; points * self.width])
+    }
+
+    /// Which of the other points, from 0, sets the core distance.
+    fn core_rank(self) -> Option<usize> {
+        self.k.checked_sub(2)
+    }
+}
+
+/// Where the results for a run of positions go.
+struct Found<'a> {
+    start: usize,
+    cores: &'a mut [f64],
+    lists: &'a mut [u32],
+}
+
+impl Found<'_> {
+    fn of(&mut self, position: usize, wanted: Wanted) -> (&mut f64, &mut [u32]) {
+        let index = position - self.start;
+        (&mut self.cores[index], &mut self.lists[index * wanted.width..][..wanted.width])
+    }
+
+    fn take(&mut self, bvh: &Bvh, wanted: Wanted, each: &mut [Nearest]) {
+        for nearest in each {
+            let (core, list) = self.of(nearest.home(), wanted);
+            nearest.finish(bvh, wanted.core_rank(), core, list);
+        }
+    }
+}
+
+/// Returns the work done.
+#[inline(always)]
+fn by_tree<'a, S: Simd>(
+    simd: S,
+    bvh: &Bvh,
+    leaves: impl Iterator<Item = &'a Node>,
+    wanted: Wanted,
+    mut found: Found,
+) -> usize {
+    let mut packet = Packet::new(simd, bvh);
+    let mut sorted = SortedLanes::new(simd, wanted.count.min(MOST_SORTED));
+    let mut exact = NearestToEach::new(bvh, wanted.count);
+    for leaf in leaves {
+        if wanted.count <= MOST_SORTED {
+            sorted.start(leaf);
+            packet.walk(leaf, &mut sorted);
+            if sorted.finish(bvh, wanted, &mut found) {
+                continue;
+            }
+        }
+        exact.start(leaf.positions());
+        packet.walk(leaf, &mut exact);
+        found.take(bvh, wanted, &mut exact.each);
+    }
+    packet.work
+}
+
+fn by_sweep(dense: &Dense, job: &Job, wanted: Wanted, mut found: Found) -> Result<(), Error> {
+    let positions = found.start..found.start + found.cores.len();
+    let mut exact = NearestToEach::new(dense.bvh, wanted.count);
+    exact.start(positions.clone());
+    dense.sweep(job, &positions.collect::<Vec<_>>(), &mut exact)?;
+    found.take(dense.bvh, wanted, &mut exact.each);
+    Ok(())
+}

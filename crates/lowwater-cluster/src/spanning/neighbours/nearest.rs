@@ -1,0 +1,141 @@
+//! The exact way to any number of neighbours: gather candidates, and thin them now and then.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use crate::spanning::bvh::{Bvh, LANES, Node};
+use crate::spanning::dense::Sieve;
+use crate::spanning::packet::{Lanes, Visitor, set_bits};
+
+/// A point, and what its squared distance lies between.
+#[derive(Clone, Copy)]
+struct Candidate {
+    position: usize,
+    least: f64,
+    most: f64,
+}
+
+/// The points nearest to one.
+#[derive(Clone, Default)]
+pub(super) struct Nearest {
+    home: usize,
+    wanted: usize,
+    candidates: Vec<Candidate>,
+    /// Enough of the candidates are no further than this.
+    limit: f64,
+}
+
+impl Nearest {
+    pub fn home(&self) -> usize {
+        self.home
+    }
+
+    #[inline]
+    fn offer(&mut self, bvh: &Bvh, candidate: Candidate) {
+        if candidate.least < self.limit && candidate.position != self.home {
+            self.candidates.push(candidate);
+            if self.candidates.len() > 2 * self.wanted {
+                self.thin();
+                if self.candidates.len() > self.wanted + self.wanted / 2 {
+                    self.measure(bvh);
+                }
+            }
+        }
+    }
+
+    /// Drops the candidates that cannot be nearer than the wanted number of others.
+    fn thin(&mut self) {
+        let (_, last, _) =
+            self.candidates.select_nth_unstable_by_key(self.wanted - 1, |near| near.most.to_bits());
+        self.limit = last.most;
+        let is_far = |candidate: &mut Candidate| candidate.least >= self.limit;
+        self.candidates.extract_if(self.wanted.., is_far).for_each(drop);
+    }
+
+    /// Makes the distances exact, which leaves just the wanted number.
+    fn measure(&mut self, bvh: &Bvh) {
+        for near in self.candidates.iter_mut().filter(|near| near.least < near.most) {
+            near.least = bvh.squared_distance(self.home, near.position);
+            near.most = near.least;
+        }
+        self.thin();
+    }
+
+    pub fn finish(
+        &mut self,
+        bvh: &Bvh,
+        core_rank: Option<usize>,
+        core: &mut f64,
+        list: &mut [u32],
+    ) {
+        self.thin();
+        self.measure(bvh);
+        let distance = |candidate: &Candidate| candidate.least.to_bits();
+        if let Some(rank) = core_rank {
+            *core = self.candidates.select_nth_unstable_by_key(rank, distance).1.least;
+        }
+        self.candidates.select_nth_unstable_by_key(list.len() - 1, distance);
+        self.candidates[..list.len()].sort_unstable_by_key(distance);
+        for (entry, candidate) in list.iter_mut().zip(&self.candidates) {
+            *entry = candidate.position as u32;
+        }
+    }
+}
+
+/// The points nearest to each of a run.
+pub(super) struct NearestToEach<'a> {
+    bvh: &'a Bvh,
+    wanted: usize,
+    pub each: Vec<Nearest>,
+    /// Those of the first lanes, for a walk of the tree.
+    limits: [f64; LANES],
+}
+
+impl<'a> NearestToEach<'a> {
+    pub fn new(bvh: &'a Bvh, wanted: usize) -> Self {
+        Self { bvh, wanted, each: Vec::new(), limits: [0.0; LANES] }
+    }
+
+    pub fn start(&mut self, positions: Range<usize>) {
+        let count = positions.len();
+        self.limits = std::array::from_fn(|lane| if lane < count { f64::INFINITY } else { 0.0 });
+        self.each.resize(count, Nearest::default());
+        for (nearest, home) in self.each.iter_mut().zip(positions) {
+            (nearest.home, nearest.wanted, nearest.limit) = (home, self.wanted, f64::INFINITY);
+            nearest.candidates.clear();
+        }
+    }
+}
+
+impl<S: Simd> Visitor<S> for NearestToEach<'_> {
+    #[inline(always)]
+    fn enters(&mut self, _node: usize, gaps: Lanes<S>) -> bool {
+        gaps.simd_lt(self.limits).any_true()
+    }
+
+    #[inline(always)]
+    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
+        for (position, distances) in leaf.positions().zip(distances) {
+            for lane in set_bits(distances.simd_lt(self.limits).to_bitmask()) {
+                let exact = distances[lane];
+                self.each[lane].offer(self.bvh, Candidate { position, least: exact, most: exact });
+            }
+        }
+        for (limit, nearest) in self.limits.iter_mut().zip(&self.each) {
+            *limit = nearest.limit;
+        }
+    }
+}
+
+impl Sieve for NearestToEach<'_> {
+    fn ignores(&self, _position: usize, twins_before: usize) -> bool {
+        twins_before > self.wanted
+    }
+
+    #[inline]
+    fn offer(&mut self, query: usize, position: usize, [least, most]: [f64; 2]) -> f64 {
+        self.each[query].offer(self.bvh, Candidate { position, least, most });
+        self.each[query].limit
+    }
+}

@@ -1,0 +1,103 @@
+//! The quick way to a few neighbours: each lane's list is kept sorted with `min` and `max` alone.
+
+use fearless_simd::{prelude::*, u64x8};
+
+use super::{Found, Wanted};
+use crate::spanning::bvh::{Bvh, LANES, Node};
+use crate::spanning::coarse::Coarse;
+use crate::spanning::packet::{Lanes, Visitor, set_bits};
+
+const HIGH_HALF: u64 = !(u32::MAX as u64);
+/// Added to each key, so that none is subnormal: a process may have set those to read as zero.
+const LIFT: u64 = f64::MIN_POSITIVE.to_bits();
+
+/// A key is a float whose high half is a squared distance's, and whose low half is a position.
+pub(super) struct SortedLanes<S: Simd> {
+    simd: S,
+    home: Node,
+    keys: Vec<Lanes<S>>,
+    /// Only a squared distance below this improves a lane's list.
+    limits: Lanes<S>,
+}
+
+impl<S: Simd> SortedLanes<S> {
+    #[inline(always)]
+    pub fn new(simd: S, count: usize) -> Self {
+        let limits = Lanes::splat(simd, 0.0);
+        Self { simd, home: Node::default(), keys: vec![limits; count], limits }
+    }
+
+    #[inline(always)]
+    pub fn start(&mut self, home: &Node) {
+        self.home = *home;
+        self.limits = Lanes::splat(self.simd, Coarse::FAR.least());
+        self.keys.fill(self.limits);
+    }
+
+    /// Writes the results. Returns false if the keys are too coarse to tell a core distance.
+    #[inline(always)]
+    pub fn finish(&self, bvh: &Bvh, wanted: Wanted, found: &mut Found) -> bool {
+        for (lane, position) in self.home.positions().enumerate() {
+            let (core, list) = found.of(position, wanted);
+            let key = |rank: usize| self.keys[rank][lane];
+            let neighbour = |rank| key(rank).to_bits() as u32;
+            for (rank, entry) in list.iter_mut().enumerate() {
+                *entry = neighbour(rank);
+            }
+            let Some(rank) = wanted.core_rank() else { continue };
+            let is_level = |other| Coarse::of(key(other)) == Coarse::of(key(rank));
+            let distance = |rank| bvh.squared_distance(position, neighbour(rank) as usize);
+            if is_level(wanted.count - 1) {
+                return false;
+            }
+            *core = if is_level(rank + 1) || rank > 0 && is_level(rank - 1) {
+                let mut distances: Vec<f64> = (0..wanted.count).map(distance).collect();
+                *distances.select_nth_unstable_by(rank, f64::total_cmp).1
+            } else {
+                distance(rank)
+            };
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, distances: Lanes<S>, position: usize) {
+        let key = Lanes::from_bits((distances.to_bits() & HIGH_HALF) + (LIFT + position as u64));
+        let mut carried = key;
+        for slot in &mut self.keys {
+            let old = *slot;
+            *slot = old.min(carried);
+            carried = old.max(key);
+        }
+    }
+}
+
+impl<S: Simd> Visitor<S> for SortedLanes<S> {
+    #[inline(always)]
+    fn enters(&mut self, _node: usize, gaps: Lanes<S>) -> bool {
+        gaps.simd_lt(self.limits).any_true()
+    }
+
+    #[inline(always)]
+    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
+        let (start, count) = (leaf.start as usize, leaf.positions().len());
+        if leaf.start == self.home.start {
+            // A point is not its own neighbour, nor is it that of the spare lanes that repeat it.
+            let points = u64x8::from_fn(self.simd, |lane| lane.min(count - 1) as u64);
+            let far = Lanes::splat(self.simd, Coarse::FAR.least());
+            for (index, &distances) in distances[..count].iter().enumerate() {
+                self.insert(points.simd_eq(index as u64).select(far, distances), start + index);
+            }
+        } else {
+            let mut useful = 0;
+            for (index, distances) in distances.iter().enumerate() {
+                useful |= u64::from(distances.simd_lt(self.limits).any_true()) << index;
+            }
+            for index in set_bits(useful & ((1 << count) - 1)) {
+                self.insert(distances[index], start + index);
+            }
+        }
+        let last = self.keys[self.keys.len() - 1];
+        self.limits = Lanes::from_bits((last.to_bits() & HIGH_HALF) - LIFT);
+    }
+}

@@ -1,0 +1,211 @@
+//! Every way of searching, with every instruction set at hand, against Prim's algorithm.
+
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+
+use super::job::Search;
+use super::*;
+
+const SHAPES: usize = 11;
+
+fn coordinates(random: &mut Rng, shape: usize, count: usize, dimensions: usize) -> Vec<f64> {
+    let table: Vec<f64> = (0..8 * dimensions).map(|_| random.f64()).collect();
+    let mut all = Vec::new();
+    for row in 0..count {
+        let (group, along) = (random.usize(..8), random.f64());
+        for axis in 0..dimensions {
+            let centre = table[group * dimensions + axis];
+            all.push(match shape {
+                0 => random.f64(),
+                1 => centre + random.f64() * 0.1_f64.powi(1 + group as i32),
+                2 => centre,
+                3 => f64::from(random.u8(..4)),
+                4 => (row / 7_usize.pow(axis.min(8) as u32) % 7) as f64 * 0.1,
+                5 => along * (axis + 1) as f64,
+                6 => 5.4e9 + random.f64(),
+                7 => (random.f64() * 200.0 - 100.0).exp(),
+                8 if group < 4 => 0.5,
+                8 => random.f64(),
+                9 => [0.3, 0.1 + 0.2][random.usize(..2)],
+                _ => f64::from(u8::from(row % dimensions == axis)) + 1e-9 * random.f64(),
+            });
+        }
+    }
+    all
+}
+
+fn distance(points: Points<f64>, a: usize, b: usize) -> f64 {
+    points.row(a).iter().zip(points.row(b)).map(|(x, y)| (x - y) * (x - y)).sum::<f64>().sqrt()
+}
+
+/// The core distances, and the tree's weights in rising order.
+fn brute_force(points: Points<f64>, k: usize) -> (Vec<f64>, Vec<f64>) {
+    let count = points.count();
+    let row = |a| (0..count).map(|b| distance(points, a, b)).collect::<Vec<_>>();
+    let table: Vec<_> = (0..count).map(row).collect();
+    let core = |row: &Vec<f64>| *row.clone().select_nth_unstable_by(k - 1, f64::total_cmp).1;
+    let cores: Vec<f64> = table.iter().map(core).collect();
+    let mut outside: Vec<_> = (1..count).map(|row| (f64::INFINITY, row)).collect();
+    let (mut last, mut weights) = (0, Vec::new());
+    while !outside.is_empty() {
+        for (least, row) in &mut outside {
+            *least = least.min(table[last][*row].max(cores[last]).max(cores[*row]));
+        }
+        let next = (0..outside.len()).min_by(|&a, &b| outside[a].0.total_cmp(&outside[b].0));
+        let (weight, row) = outside.swap_remove(next.unwrap());
+        weights.push(weight);
+        last = row;
+    }
+    weights.sort_by(f64::total_cmp);
+    (cores, weights)
+}
+
+fn weights(tree: &SpanningTree) -> Vec<f64> {
+    tree.edges.iter().map(|edge| edge.weight).collect()
+}
+
+fn assert_spans(points: Points<f64>, tree: &SpanningTree) {
+    let mut parents: Vec<usize> = (0..points.count()).collect();
+    for edge in &tree.edges {
+        let [a, b] = edge.ends.map(|row| row as usize);
+        let cores = tree.core_distances[a].max(tree.core_distances[b]);
+        assert!(a < b);
+        assert_eq!(edge.weight, distance(points, a, b).max(cores));
+        let [a, b] = [a, b].map(|mut row| {
+            while parents[row] != row {
+                parents[row] = parents[parents[row]];
+                row = parents[row];
+            }
+            row
+        });
+        assert_ne!(a, b, "a cycle");
+        parents[a] = b;
+    }
+    assert_eq!(tree.edges.len() + 1, points.count());
+}
+
+fn levels() -> Vec<Level> {
+    let mut levels = vec![Level::new(), Level::baseline()];
+    #[cfg(target_arch = "x86_64")]
+    levels.extend(Level::new().as_avx2().map(Level::Avx2));
+    levels.dedup_by_key(|level| std::mem::discriminant(level));
+    levels
+}
+
+fn with_k(k: usize) -> Options<'static> {
+    Options { k, ..Options::default() }
+}
+
+#[test]
+fn every_search_equals_brute_force() {
+    let cases = std::env::var("LOWWATER_CASES").map_or(330, |cases| cases.parse().unwrap());
+    for seed in 0..cases {
+        let mut random = Rng::with_seed(seed);
+        let count = [random.usize(1..20), random.usize(20..200), random.usize(500..800)];
+        let count = count[[0, 0, 1, 1, 1, 2][random.usize(..6)]];
+        let dimensions = [1, 2, 2, 3, 3, 5, 8, 17, 40][random.usize(..9)];
+        let k = [1, 1, 2, 3, 5, 10, 15, 20, 64, 65, 100, count][random.usize(..12)].min(count);
+        let coordinates = coordinates(&mut random, seed as usize % SHAPES, count, dimensions);
+        let points = Points::new(&coordinates, dimensions).unwrap();
+        let options = with_k(k);
+
+        let tree = spanning_tree(points, &options).unwrap();
+        let found = (tree.core_distances.clone(), weights(&tree));
+        assert_eq!(found, brute_force(points, k), "seed {seed}");
+        assert_spans(points, &tree);
+        for level in levels() {
+            for search in [Search::Tree, Search::Dense] {
+                let other = span(points, &Job { options: &options, level, search: Some(search) });
+                assert_eq!(other.unwrap(), tree, "seed {seed}, {search:?}, {level:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn threads_do_not_change_the_edges() {
+    for shape in 0..SHAPES {
+        let coordinates = coordinates(&mut Rng::with_seed(1), shape, 12_000, 3);
+        let points = Points::new(&coordinates, 3).unwrap();
+        let [one, five] = [1, 5].map(|threads| {
+            let options = Options { threads: NonZeroUsize::new(threads), ..with_k(1 + shape) };
+            spanning_tree(points, &options).unwrap()
+        });
+        assert!(one == five, "shape {shape}");
+        assert_spans(points, &one);
+    }
+}
+
+#[test]
+fn row_order_does_not_change_the_edges_where_lengths_differ() {
+    let coordinates = coordinates(&mut Rng::with_seed(2), 1, 3000, 2);
+    let reversed: Vec<f64> = coordinates.chunks(2).rev().flatten().copied().collect();
+    let ends = |coordinates: &[f64], row: fn(u32) -> u32| {
+        let tree = spanning_tree(Points::new(coordinates, 2).unwrap(), &with_k(10)).unwrap();
+        let ends = tree.edges.iter().map(|edge| edge.ends.map(row));
+        ends.map(|[a, b]| [a.min(b), a.max(b)]).collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(ends(&coordinates, |row| row), ends(&reversed, |row| 2999 - row));
+}
+
+#[test]
+fn single_precision_gives_the_tree_of_the_same_numbers() {
+    let mut random = Rng::with_seed(3);
+    let narrow: Vec<f32> = (0..3000).map(|_| 1e5 + random.f32()).collect();
+    let wide: Vec<f64> = narrow.iter().map(|&value| value.into()).collect();
+    for dimensions in [3, 30] {
+        let narrow = spanning_tree(Points::new(&narrow, dimensions).unwrap(), &with_k(4));
+        assert_eq!(narrow, spanning_tree(Points::new(&wide, dimensions).unwrap(), &with_k(4)));
+    }
+}
+
+#[test]
+fn no_size_of_coordinate_overflows_or_underflows() {
+    for unit in [1.0, 2_f64.powi(1000), 2_f64.powi(-1000), f64::from_bits(1)] {
+        let line = [0.0, 1.0, 3.0, 7.0, 15.0, 31.0].map(|value| value * unit);
+        let tree = spanning_tree(Points::new(&line, 1).unwrap(), &with_k(3)).unwrap();
+        assert_eq!(weights(&tree).iter().sum::<f64>(), 48.0 * unit);
+    }
+    let apart = Points::new(&[f64::MAX, f64::MIN], 1).unwrap();
+    assert_eq!(spanning_tree(apart, &with_k(1)), Err(Error::TooFar([0, 1])));
+}
+
+#[test]
+fn equal_rows_make_a_tree() {
+    for (dimensions, count, k) in [(2, 300_000, 1), (2, 100_000, 5), (64, 20_000, 5)] {
+        let coordinates = vec![0.3; count * dimensions];
+        let points = Points::new(&coordinates, dimensions).unwrap();
+        assert_spans(points, &spanning_tree(points, &with_k(k)).unwrap());
+    }
+}
+
+#[test]
+fn progress_ends_at_one_and_a_flag_cancels() {
+    let coordinates = coordinates(&mut Rng::with_seed(4), 0, 10_000, 2);
+    let points = Points::new(&coordinates, 2).unwrap();
+    let shares = Mutex::new(Vec::new());
+    let record = |share| shares.lock().unwrap().push(share);
+    let options = Options { progress: Some(&record), threads: NonZeroUsize::new(1), ..with_k(1) };
+    spanning_tree(points, &options).unwrap();
+    let shares = shares.lock().unwrap();
+    assert!(shares.len() > 4 && shares.is_sorted() && shares.last() == Some(&1.0), "{shares:?}");
+
+    let cancel = AtomicBool::new(false);
+    let stop = |_| cancel.store(true, Relaxed);
+    let options = Options { progress: Some(&stop), cancel: Some(&cancel), ..with_k(1) };
+    assert_eq!(spanning_tree(points, &options), Err(Error::Cancelled));
+}
+
+#[test]
+fn bad_input_is_named() {
+    let error = |coordinates: &[f64], dimensions, k| {
+        let tree = Points::new(coordinates, dimensions).and_then(|p| spanning_tree(p, &with_k(k)));
+        tree.unwrap_err().to_string()
+    };
+    assert_eq!(error(&[], 2, 1), "there are no points");
+    assert_eq!(error(&[1.0; 3], 2, 1), "3 coordinates do not make whole rows of 2");
+    assert_eq!(error(&[0.0, 0.0, 0.0, f64::NAN], 2, 1), "row 1 has NaN in column 1");
+    assert_eq!(error(&[1.0; 4], 2, 3), "k is 3, but must be from 1 to the number of points, 2");
+}
