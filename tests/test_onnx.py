@@ -344,3 +344,17 @@ def test_corrupt_files_never_crash(tmp_path, capfd):
             path.write_bytes(file)
             statuses.add(in_process(capfd, "plan", path)["status"])
     assert statuses == {0, 2}
+
+
+def test_a_back_end_without_sub_tensors_needs_a_larger_pool(plan, tmp_path, capfd):
+    model = """
+        g (float[1, 64] x) => (y) <int64[1] flat = {-1}> {
+            a = Relu(x) b = Neg(a) c = Concat<axis = 1>(a, b) v = Reshape(c, flat) y = ReduceSum(v)
+        }"""
+    backends = tmp_path / "backends.toml"
+    for setting, pool_bytes in [("true", 512), ("false", 1024)]:
+        text = f"[[backend]]\nname = 'npu'\nunsupported = ['ReduceSum']\nsub_tensors = {setting}"
+        backends.write_text(text)
+        assert plan(model, "--backends", backends)["ranks"][0]["pool_bytes"]["npu"] == pool_bytes
+        line = ["check", tmp_path / "model.onnx", "--plan", tmp_path / "plan.json"]
+        assert in_process(capfd, *line)["ok"]

@@ -34,6 +34,7 @@ pub struct Description {
     min_size: Option<usize>,
     max_segments: Option<usize>,
     batch: Option<BatchRules>,
+    sub_tensors: Option<bool>,
 }
 
 /// The back ends at `path`, in order of preference.
@@ -52,6 +53,9 @@ pub fn read(path: &Path) -> Result<Vec<Description>, BadInput> {
     for entry in &file.backend {
         let Description { name, supported, unsupported, .. } = entry.get_ref();
         let refuse = |cause| Err(fault(entry.span().start, &format!("back end {name:?} {cause}")));
+        if name.is_empty() {
+            return refuse("needs a name, which its pool gets too");
+        }
         if !names.insert(name) {
             return refuse("is declared twice");
         }
@@ -69,6 +73,18 @@ impl Description {
                 && self.unsupported.as_ref().is_none_or(|kinds| !kinds.contains(kind)),
             barred_from_entry: self.barred_from_entry.contains(kind),
             barred_from_exit: self.barred_from_exit.contains(kind),
+        }
+    }
+
+    pub fn has_sub_tensors(&self) -> bool {
+        self.sub_tensors.unwrap_or(true)
+    }
+
+    /// The pool of a segment on `device`. A back end that runs on several has one on each.
+    pub fn pool(&self, device: &Device) -> String {
+        match device.index.filter(|_| self.device.index.is_none()) {
+            Some(index) => format!("{}:{index}", self.name),
+            None => self.name.clone(),
         }
     }
 

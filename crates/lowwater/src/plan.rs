@@ -39,6 +39,25 @@ pub struct RankPlan {
     /// Where every copy and workspace lies. A plan for a framework that allocates has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placements: Option<Vec<Placement>>,
+    /// What back ends run. The rest is then of the graph that
+    /// [`separate`](crate::segment::separate) makes with these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub segments: Vec<SegmentPlan>,
+}
+
+/// Operators that one back end runs as a whole.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SegmentPlan {
+    /// The back end's name.
+    pub backend: String,
+    /// The memory that it works in.
+    pub pool: String,
+    /// Whether its tensors may lie inside one another, as the parts of a concatenation do.
+    #[serde(default)]
+    pub sub_tensors: bool,
+    /// The operators' names.
+    pub ops: Vec<String>,
 }
 
 /// The bytes of one copy of a tensor, or of one step's workspace.

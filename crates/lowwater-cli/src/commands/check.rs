@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use lowwater::check::{Proof, RanksError, check, check_ranks};
 use lowwater::graph::Graph;
 use lowwater::plan::RankPlan;
+use lowwater::segment::separate;
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes, percent};
@@ -24,7 +25,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
-    let graphs = arguments.reading.read_all(&arguments.models)?;
+    let mut graphs = arguments.reading.read_all(&arguments.models)?;
     let plan = read_plan(&arguments.plan)?;
     let plan_name = arguments.plan.display();
     let mut answer = Answer::default();
@@ -36,9 +37,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         return Ok(answer);
     }
     let mut ranks = Vec::new();
-    for (index, (Model { graph, .. }, rank)) in graphs.iter().zip(&plan.ranks).enumerate() {
+    for (index, (Model { graph, .. }, rank)) in graphs.iter_mut().zip(&plan.ranks).enumerate() {
         let model = arguments.models[index].display().to_string();
-        let mut entry = match check(graph, rank) {
+        let mut entry = match check_rank(graph, rank) {
             Ok(proof) => {
                 answer.lines.push(format!("{model}: the plan is valid"));
                 describe(&mut answer, rank, &proof)
@@ -59,6 +60,12 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         check_together(&mut answer, arguments, &graphs, &plan.ranks)?;
     }
     Ok(answer)
+}
+
+/// Leaves in `graph` the one that the plan is for, with the copies between its back ends.
+fn check_rank(graph: &mut Graph, plan: &RankPlan) -> Result<Proof, Box<dyn std::error::Error>> {
+    *graph = separate(graph, &plan.segments)?;
+    Ok(check(graph, plan)?)
 }
 
 fn check_together(

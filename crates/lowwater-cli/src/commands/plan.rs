@@ -36,7 +36,7 @@ pub struct Arguments {
     /// Stop searching after this many seconds in all, and take the best plan so far.
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
-    /// Also report how the model divides among the back ends that this file describes.
+    /// Divide the model among the back ends that this file describes, each with its own pool.
     #[arg(long, value_name = "FILE.toml")]
     backends: Option<PathBuf>,
     /// Write the plan here.
@@ -76,7 +76,10 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let output =
         arguments.output.as_ref().map(|path| OutputFile::reserve(path, &inputs)).transpose()?;
     let backends = arguments.backends.as_deref().map(backends::read).transpose()?;
-    let read = arguments.reading.read_all(models)?;
+    let mut read = arguments.reading.read_all(models)?;
+    let divide =
+        |backends: Vec<_>| segments::divide(&mut read, models, &arguments.reading, &backends);
+    let divided = backends.map(divide).transpose()?;
     let graphs: Vec<_> = read.iter().map(|model| &model.graph).collect();
 
     let progress = Progress::new("planning");
@@ -86,9 +89,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         plan(answer, graph, &models[rank], &Options { progress: Some(&report), ..*options })
     };
     let mut answer = Answer::default();
-    let plan = ranks::plan_job(&mut answer, &graphs, models, &arguments.options(), plan_rank)?;
-    if let Some(backends) = backends {
-        segments::report(&mut answer, &graphs, models, &arguments.reading, &backends)?;
+    let mut plan = ranks::plan_job(&mut answer, &graphs, models, &arguments.options(), plan_rank)?;
+    if let Some(divided) = divided {
+        divided.add_to(&mut answer, plan.as_mut());
     }
     if let Some((output, plan)) = output.zip(plan) {
         output.write(format::plan_to_json(&plan).as_bytes())?;

@@ -1,6 +1,6 @@
 //! `lowwater plan --backends`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Folder;
 
@@ -79,4 +79,62 @@ fn the_plan_cannot_replace_the_back_ends_file() {
     let folder = with_backends(text);
     folder.expect(2, &format!("{LINE} -o backends.toml"));
     assert_eq!(folder.read("backends.toml"), text);
+}
+
+fn edit(folder: &Folder, name: &str, change: impl Fn(&mut Value)) {
+    let mut file = serde_json::from_str(&folder.read(name)).unwrap();
+    change(&mut file);
+    folder.write(name, file.to_string());
+}
+
+#[test]
+fn the_plan_has_pools_and_copies_that_the_checker_sees() {
+    let folder = with_backends("[[backend]]\nname = 'npu'\nunsupported = ['sort']");
+    let planned = folder.expect(0, &format!("{LINE} -o plan.json --json")).json();
+    assert_eq!(planned["ranks"][0]["pool_bytes"], json!({"": 20, "npu": 20}));
+    let good = folder.read("plan.json");
+    let schedule = "copy to t0@npu#0, conv0, relu1, copy to t2@host, sort2, copy to t3@npu#1, \
+        conv3, pool4, conv5, relu6, copy to t7";
+    let schedule: Value = schedule.split(", ").collect();
+    assert_eq!(serde_json::from_str::<Value>(&good).unwrap()["ranks"][0]["schedule"], schedule);
+    let check = "check chain.json --plan plan.json";
+    folder.expect(0, check);
+
+    let changes: [(fn(&mut Value), _); 4] = [
+        (|rank| drop(rank["schedule"].as_array_mut().unwrap().remove(3)), "before \"copy to t2"),
+        (|rank| rank["placements"][1]["pool"] = "".into(), "may not go in pool"),
+        (|rank| rank["segments"][0]["ops"][0] = "relu1".into(), "listed twice"),
+        (|rank| rank["segments"] = json!([]), "is not in the graph"),
+    ];
+    for (change, fault) in changes {
+        folder.write("plan.json", &good);
+        edit(&folder, "plan.json", |plan| change(&mut plan["ranks"][0]));
+        let complaint = folder.expect(1, check).stderr;
+        assert!(complaint.contains(fault), "{complaint}");
+    }
+}
+
+#[test]
+fn ranks_keep_one_order_of_collectives_on_the_host() {
+    let folder = with_backends("[[backend]]\nname = 'npu'\nunsupported = []");
+    let tensors = ["a", "b", "c", "d"].map(|name| json!({"name": name, "bytes": 8}));
+    for (name, [first, second]) in [("0.json", [1, 2]), ("1.json", [2, 1])] {
+        let graph = json!({
+            "format": "lowwater-graph", "version": 1, "tensors": tensors, "outputs": ["d"],
+            "ops": [
+                {"name": "make", "reads": [], "writes": ["a", "b"]},
+                {"name": "one", "reads": ["a"], "writes": ["c"], "collective": {"key": first, "wait": "wait"}},
+                {"name": "wait", "reads": ["c"], "writes": []},
+                {"name": "two", "reads": ["b"], "writes": [], "collective": {"key": second}},
+                {"name": "use", "reads": ["c"], "writes": ["d"]},
+            ],
+        });
+        folder.write(name, graph.to_string());
+    }
+    let line = "plan 0.json 1.json --backends backends.toml -o plan.json --json";
+    let host = &folder.expect(0, line).json()["segmentations"][1]["host"];
+    assert_eq!(host.as_array().unwrap().len(), 3);
+    let checked = folder.expect(0, "check 0.json 1.json --plan plan.json").stdout;
+    assert!(checked.contains("cannot deadlock"));
+    assert!(folder.read("plan.json").contains("edges"));
 }

@@ -113,6 +113,12 @@ pub enum StepFault {
         /// An operator of a later phase that has run.
         later: String,
     },
+    /// A first run between two of a segment that it is not in.
+    #[error("runs in the midst of segment {segment}")]
+    Interrupts {
+        /// The segment's position in the plan.
+        segment: usize,
+    },
     /// The plan understates its memory.
     #[error("holds {held} bytes, but the plan's {field} is {claimed}")]
     HoldsMore {

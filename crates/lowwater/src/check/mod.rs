@@ -7,6 +7,7 @@ mod memory;
 #[cfg(test)]
 pub(crate) mod random_graph;
 mod ranks;
+mod segments;
 #[cfg(test)]
 mod tests;
 
@@ -41,6 +42,7 @@ pub struct Proof {
 pub fn check(graph: &Graph, plan: &RankPlan) -> Result<Proof, CheckError> {
     let schedule = resolve(graph, &plan.schedule)?;
     let mut proof = replay(graph, &schedule)?;
+    segments::verify(plan)?;
     for (field, claim) in [("peak_bytes", Some(plan.peak_bytes)), ("arena_bytes", plan.arena_bytes)]
     {
         if let (Some(claimed), Some(step)) = (claim, proof.peak_step)

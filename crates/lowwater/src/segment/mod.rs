@@ -15,6 +15,7 @@ mod layout;
 mod outcome;
 mod problem;
 mod search;
+mod separate;
 mod splits;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ use constraints::Unit;
 use dag::Dag;
 pub use outcome::{KindCost, Reason, Segment, Segmentation, Stop, Turn};
 use problem::{Assignment, Problem};
+pub use separate::{keep_together, separate};
 
 /// Segments `graph` among `backends`. Each in turn chooses among the operators that are left.
 pub fn segment(graph: &Graph, backends: &[Backend]) -> Segmentation {

@@ -1,4 +1,5 @@
 mod brute_force;
 mod cases;
 mod oracle;
+mod pools;
 mod rules;

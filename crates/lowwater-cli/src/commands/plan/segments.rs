@@ -1,46 +1,72 @@
 //! `lowwater plan --backends`: how each model divides among back ends.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
-use lowwater::graph::{Graph, OpId};
-use lowwater::segment::{Backend, Reason, Segmentation, Stop, segment};
+use lowwater::collectives::Job;
+use lowwater::graph::{Graph, OpId, OpSpec};
+use lowwater::plan::{Plan, RankPlan, SegmentPlan};
+use lowwater::segment::{
+    Backend, Reason, Segment, Segmentation, Stop, Support, keep_together, segment, separate,
+};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes};
 use crate::backends::Description;
-use crate::models::ModelOptions;
+use crate::models::{Model, ModelOptions};
 
 /// The longest list in the summary. The JSON has everything.
 const MAX_LISTED: usize = 8;
 
-pub fn report(
-    answer: &mut Answer,
-    graphs: &[&Graph],
+/// How the models were divided, to add to their plan.
+pub struct Divided {
+    /// For each rank: its segments, and the order of its collectives.
+    ranks: Vec<RankPlan>,
+    summary: Answer,
+    entries: Vec<Value>,
+}
+
+/// Gives each model the graph that is to be planned: with pools and copies, and segments unbroken.
+pub fn divide(
+    models: &mut [Model],
     paths: &[PathBuf],
     reading: &ModelOptions,
     descriptions: &[Description],
-) -> Result<(), BadInput> {
-    let mut entries = Vec::new();
-    for (&graph, path) in graphs.iter().zip(paths) {
+) -> Result<Divided, BadInput> {
+    // Segments that each rank chose alone could leave the collectives no common order.
+    let graphs: Vec<_> = models.iter().map(|model| &model.graph).collect();
+    let order = Job::new(&graphs).ok().map(|job| job.order().clone());
+    let mut divided =
+        Divided { ranks: Vec::new(), summary: Answer::default(), entries: Vec::new() };
+    for (rank, (Model { graph, .. }, path)) in models.iter_mut().zip(paths).enumerate() {
+        let (mut plan, in_file) = (RankPlan::default(), |error| BadInput::in_file(path, error));
+        if let Some(order) = &order {
+            order.export(rank, graph, &mut plan);
+            *graph = graph.with_edges(&order.edges[rank]).map_err(in_file)?;
+        }
         let without_views = reading.read_without_views(path)?;
-        let graph = without_views.as_ref().unwrap_or(graph);
-        let supports: Vec<_> = descriptions
-            .iter()
-            .map(|backend| move |op| backend.support(&graph.op_spec(op).kind))
-            .collect();
-        let backends: Vec<_> = (descriptions.iter().zip(&supports))
-            .map(|(backend, support)| Backend { support, rules: backend.rules() })
-            .collect();
-        let division = Division { graph, descriptions, result: segment(graph, &backends) };
-        answer.lines.push(format!("{}: segments", path.display()));
-        division.summarise(answer);
+        let division = Division::new(without_views.as_ref().unwrap_or(graph), descriptions);
+        divided.summary.lines.push(format!("{}: segments", path.display()));
+        division.summarise(&mut divided.summary);
         let mut entry = division.as_json();
         entry["model"] = path.display().to_string().into();
-        entries.push(entry);
+        divided.entries.push(entry);
+        plan.segments = division.plans();
+        let separated = separate(graph, &plan.segments).map_err(in_file)?;
+        *graph = keep_together(&separated, &plan.segments).map_err(in_file)?;
+        divided.ranks.push(plan);
     }
-    answer.field("segmentations", entries);
-    Ok(())
+    Ok(divided)
+}
+
+impl Divided {
+    pub fn add_to(self, answer: &mut Answer, plan: Option<&mut Plan>) {
+        answer.lines.extend(self.summary.lines);
+        answer.field("segmentations", self.entries);
+        for (rank, own) in plan.into_iter().flat_map(|plan| &mut plan.ranks).zip(self.ranks) {
+            (rank.segments, rank.edges, rank.wait_for) = (own.segments, own.edges, own.wait_for);
+        }
+    }
 }
 
 struct Division<'a> {
@@ -49,7 +75,37 @@ struct Division<'a> {
     result: Segmentation,
 }
 
-impl Division<'_> {
+impl<'a> Division<'a> {
+    fn new(graph: &'a Graph, descriptions: &'a [Description]) -> Self {
+        // The host makes the calls between ranks, and waits for them.
+        let calls = graph.spec().ops.iter().filter_map(|op| op.collective.as_ref());
+        let waits: HashSet<_> = calls.filter_map(|call| call.wait.as_ref()).collect();
+        let is_call = |op: &OpSpec| op.collective.is_some() || waits.contains(&op.name);
+        let support = |backend: &Description, op: &OpSpec| {
+            if is_call(op) { Support::default() } else { backend.support(&op.kind) }
+        };
+        let supports: Vec<_> = (descriptions.iter())
+            .map(|backend| move |op| support(backend, graph.op_spec(op)))
+            .collect();
+        let backends: Vec<_> = (descriptions.iter().zip(&supports))
+            .map(|(backend, support)| Backend { support, rules: backend.rules() })
+            .collect();
+        Self { graph, descriptions, result: segment(graph, &backends) }
+    }
+
+    fn plans(&self) -> Vec<SegmentPlan> {
+        let plan = |segment: &Segment| {
+            let backend = &self.descriptions[segment.backend];
+            SegmentPlan {
+                backend: backend.name.clone(),
+                pool: backend.pool(&segment.device),
+                sub_tensors: backend.has_sub_tensors(),
+                ops: segment.ops.iter().map(|&op| self.name(op).into()).collect(),
+            }
+        };
+        self.result.segments.iter().map(plan).collect()
+    }
+
     fn name(&self, op: OpId) -> &str {
         &self.graph.op_spec(op).name
     }
