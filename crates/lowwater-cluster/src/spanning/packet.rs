@@ -1,8 +1,11 @@
-//! Walks the tree for all the points of a leaf at once, one in each SIMD lane.
+//! Walks the tree for several nearby points at once, one in each SIMD lane.
+
+use std::hint::select_unpredictable;
+use std::ops::Range;
 
 use fearless_simd::{f64x8, prelude::*};
 
-use super::bvh::{Bvh, LANES, Node};
+use super::bvh::{Bvh, LANES, unrolled};
 
 pub type Lanes<S> = f64x8<S>;
 
@@ -17,8 +20,8 @@ pub trait Visitor<S: Simd> {
     /// Whether any lane needs `node`, whose box is at these squared distances.
     fn enters(&mut self, node: usize, gaps: Lanes<S>) -> bool;
 
-    /// Takes the squared distances to each point of a leaf. Those past its end mean nothing.
-    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]);
+    /// Takes the squared distances to each point of a run. Those past its end mean nothing.
+    fn scan(&mut self, run: Range<usize>, distances: &[Lanes<S>; LANES]);
 }
 
 /// The points that search, with space that one walk leaves for the next.
@@ -39,11 +42,11 @@ impl<'a, S: Simd> Packet<'a, S> {
         Self { simd, bvh, coordinates, waiting: Vec::new(), work: 0 }
     }
 
-    /// Shows `visitor` the tree, roughly from `home` outwards. Spare lanes repeat its last point.
+    /// Shows `visitor` the tree, roughly from the points at `positions` outwards.
     #[inline(always)]
-    pub fn walk(&mut self, home: &Node, visitor: &mut impl Visitor<S>) {
-        let bvh = self.bvh;
-        for (lane, position) in lane_positions(home).into_iter().enumerate() {
+    pub fn walk(&mut self, positions: [usize; LANES], visitor: &mut impl Visitor<S>) {
+        let (bvh, home) = (self.bvh, positions[LANES / 2]);
+        for (lane, position) in positions.into_iter().enumerate() {
             for (lanes, &value) in self.coordinates.iter_mut().zip(bvh.point(position)) {
                 lanes[lane] = value;
             }
@@ -51,10 +54,10 @@ impl<'a, S: Simd> Packet<'a, S> {
         let mut index = 0;
         while !bvh.nodes[index].is_leaf() {
             let right = index + bvh.nodes[index].right as usize;
-            index = self.descend(index, right, home.start < bvh.nodes[right].start);
+            index = self.descend(index, right, home < bvh.nodes[right].start as usize);
         }
-        let centre = bvh.point(home.positions().len() / 2 + home.start as usize);
-        let (mut boxes, mut leaves) = (0, 0);
+        let centre = bvh.point(home);
+        let (mut boxes, mut runs) = (0, 0);
         loop {
             boxes += 1;
             if !visitor.ignores(index) && visitor.enters(index, self.gaps(index)) {
@@ -64,20 +67,21 @@ impl<'a, S: Simd> Packet<'a, S> {
                     index = self.descend(index, right, centre[axis] <= bvh.bounds(right)[axis][0]);
                     continue;
                 }
-                leaves += 1;
-                visitor.scan(node, &self.distances(node));
+                for run in node.runs() {
+                    runs += 1;
+                    visitor.scan(run.clone(), &self.distances(run.start));
+                }
             }
             let Some(next) = self.waiting.pop() else { break };
             index = next;
         }
-        self.work += boxes * (6 * bvh.dimensions + 40) + leaves * LANES * (3 * bvh.dimensions + 6);
+        self.work += boxes * (6 * bvh.dimensions + 40) + runs * LANES * (3 * bvh.dimensions + 6);
     }
 
     /// Returns one child of `parent`, and leaves the other waiting.
     #[inline(always)]
     fn descend(&mut self, parent: usize, right: usize, goes_left: bool) -> usize {
-        let (near, far) =
-            std::hint::select_unpredictable(goes_left, (parent + 1, right), (right, parent + 1));
+        let (near, far) = select_unpredictable(goes_left, (parent + 1, right), (right, parent + 1));
         self.waiting.push(far);
         near
     }
@@ -85,34 +89,42 @@ impl<'a, S: Simd> Packet<'a, S> {
     /// Rounding is monotonic, so no point of the box has a lower squared distance than this.
     #[inline(always)]
     fn gaps(&self, node: usize) -> Lanes<S> {
-        let mut sum = Lanes::splat(self.simd, 0.0);
-        for (&lanes, &[low, high]) in self.coordinates.iter().zip(self.bvh.bounds(node)) {
-            let gap = lanes - lanes.max(low).min(high);
-            sum += gap * gap;
-        }
-        sum
+        unrolled!(self.coordinates.len(), |dimensions| {
+            let bounds = &self.bvh.bounds[node * dimensions..][..dimensions];
+            let mut sum = Lanes::splat(self.simd, 0.0);
+            for (&lanes, &[low, high]) in self.coordinates.iter().zip(bounds) {
+                let gap = lanes - lanes.max(low).min(high);
+                sum += gap * gap;
+            }
+            sum
+        })
     }
 
     #[inline(always)]
-    fn distances(&self, leaf: &Node) -> [Lanes<S>; LANES] {
-        let dimensions = self.coordinates.len();
-        let points: [&[f64]; LANES] =
-            std::array::from_fn(|index| &self.bvh.point(leaf.start as usize + index)[..dimensions]);
-        let mut sums = [Lanes::splat(self.simd, 0.0); LANES];
-        for (axis, &lanes) in self.coordinates.iter().enumerate() {
-            for (sum, point) in sums.iter_mut().zip(points) {
-                let difference = lanes - point[axis];
-                *sum += difference * difference;
+    fn distances(&self, first: usize) -> [Lanes<S>; LANES] {
+        unrolled!(self.coordinates.len(), |dimensions| {
+            let mut rest = &self.bvh.coordinates[first * dimensions..][..LANES * dimensions];
+            let mut points: [&[f64]; LANES] = [&[]; LANES];
+            for point in &mut points {
+                (*point, rest) = rest.split_at(dimensions);
             }
-        }
-        sums
+            let mut sums = [Lanes::splat(self.simd, 0.0); LANES];
+            #[expect(clippy::needless_range_loop, reason = "one range drops all the bounds checks")]
+            for axis in 0..dimensions {
+                for index in 0..LANES {
+                    let difference = self.coordinates[axis] - points[index][axis];
+                    sums[index] += difference * difference;
+                }
+            }
+            sums
+        })
     }
 }
 
-/// The position in each lane of a leaf's packet.
+/// A position for each lane, where spare lanes repeat the last.
 #[inline(always)]
-pub fn lane_positions(leaf: &Node) -> [usize; LANES] {
-    std::array::from_fn(|lane| (leaf.start as usize + lane).min(leaf.end as usize - 1))
+pub fn lanes_of(run: &Range<usize>) -> [usize; LANES] {
+    std::array::from_fn(|lane| (run.start + lane).min(run.end - 1))
 }
 
 /// The indices of the bits that are set, from the lowest.

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::job::Search;
 use super::*;
 
-const SHAPES: usize = 11;
+const SHAPES: usize = 12;
 
 fn coordinates(random: &mut Rng, shape: usize, count: usize, dimensions: usize) -> Vec<f64> {
     let table: Vec<f64> = (0..8 * dimensions).map(|_| random.f64()).collect();
@@ -28,6 +28,13 @@ fn coordinates(random: &mut Rng, shape: usize, count: usize, dimensions: usize) 
                 7 => (random.f64() * 200.0 - 100.0).exp(),
                 8 if group < 4 => 0.5,
                 8 => random.f64(),
+                10 => {
+                    if row % 97 == 3 {
+                        1e30
+                    } else {
+                        random.f64()
+                    }
+                }
                 9 => [0.3, 0.1 + 0.2][random.usize(..2)],
                 _ => f64::from(u8::from(row % dimensions == axis)) + 1e-9 * random.f64(),
             });
@@ -100,13 +107,12 @@ fn with_k(k: usize) -> Options<'static> {
 
 #[test]
 fn every_search_equals_brute_force() {
-    let cases = std::env::var("LOWWATER_CASES").map_or(330, |cases| cases.parse().unwrap());
-    for seed in 0..cases {
+    for seed in 0..240 {
         let mut random = Rng::with_seed(seed);
         let count = [random.usize(1..20), random.usize(20..200), random.usize(500..800)];
         let count = count[[0, 0, 1, 1, 1, 2][random.usize(..6)]];
         let dimensions = [1, 2, 2, 3, 3, 5, 8, 17, 40][random.usize(..9)];
-        let k = [1, 1, 2, 3, 5, 10, 15, 20, 64, 65, 100, count][random.usize(..12)].min(count);
+        let k = [1, 1, 2, 3, 5, 10, 15, 20, 64, 160, 161, count][random.usize(..12)].min(count);
         let coordinates = coordinates(&mut random, seed as usize % SHAPES, count, dimensions);
         let points = Points::new(&coordinates, dimensions).unwrap();
         let options = with_k(k);

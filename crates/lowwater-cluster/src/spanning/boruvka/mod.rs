@@ -9,9 +9,12 @@ mod round;
 mod sweep;
 mod walk;
 
+use std::ops::Range;
+
 use self::forest::Forest;
 use self::round::Round;
 use super::bvh::Bvh;
+use super::coarse::Coarse;
 use super::job::Job;
 use super::neighbours::{Neighbours, SHARE_OF_WORK};
 use crate::Error;
@@ -30,7 +33,9 @@ impl Rank {
 
     #[inline]
     fn new(cores: &[f64], a: usize, b: usize, length: f64) -> Self {
-        let weight = length.max(cores[a]).max(cores[b]);
+        // These sort as their bits do, and integers need no check for NaN.
+        let weight =
+            f64::from_bits(length.to_bits().max(cores[a].to_bits()).max(cores[b].to_bits()));
         Self { weight, length, ends: [a.min(b) as u32, a.max(b) as u32] }
     }
 
@@ -43,19 +48,15 @@ impl Rank {
 /// The tree's edges, as pairs of positions.
 pub fn span(bvh: &Bvh, neighbours: &Neighbours, job: &Job) -> Result<Vec<[u32; 2]>, Error> {
     let mut forest = Forest::new(&neighbours.cores);
-    let least_cores = bvh.summarise(
-        |leaf| {
-            super::coarse::Coarse::of(
-                neighbours.cores[leaf].iter().copied().fold(f64::INFINITY, f64::min),
-            )
-        },
-        Ord::min,
-    );
+    let least_core = |leaf: Range<usize>| {
+        neighbours.cores[leaf].iter().map(|&core| Coarse::of(core)).fold(Coarse::FAR, Ord::min)
+    };
+    let least_cores = bvh.summarise(least_core, Ord::min);
     while forest.count() > 1 {
         let round = Round::new(bvh, neighbours, &forest, &least_cores);
-        lists::offer_all(&round);
-        round.search(job)?;
-        let choices = round.choices();
+        let contenders = lists::contenders(&round);
+        round.search(job, &contenders)?;
+        let choices = round.choices(contenders);
         forest.merge(choices);
         let left = (forest.count() as f64).ln() / (bvh.count() as f64).ln();
         job.report(1.0 - left * (1.0 - SHARE_OF_WORK))?;

@@ -7,13 +7,16 @@ use rayon::prelude::*;
 use super::forest::{Forest, Outlook, Target};
 use super::{Rank, sweep, walk};
 use crate::Error;
-use crate::spanning::bvh::Bvh;
+use crate::spanning::bvh::{Bvh, LANES};
 use crate::spanning::coarse::{Coarse, SharedCoarse};
 use crate::spanning::dense;
 use crate::spanning::job::{Job, Search};
 use crate::spanning::neighbours::Neighbours;
 
 pub const POINTS_PER_TASK: usize = 4096;
+const SEARCHERS_PER_TASK: usize = 256;
+/// A sweep finds edges that cannot win yet, and later rounds use them.
+const ROUNDS_SERVED_BY_A_SWEEP: usize = 3;
 
 pub struct Round<'a> {
     pub bvh: &'a Bvh,
@@ -50,7 +53,7 @@ impl<'a> Round<'a> {
 
     #[inline]
     pub fn may_win(&self, component: u32, outlook: &Outlook) -> bool {
-        component != self.resting && outlook.floor.get() <= self.radii[component as usize].get()
+        (component != self.resting) & (outlook.floor.get() <= self.radii[component as usize].get())
     }
 
     #[inline]
@@ -60,6 +63,17 @@ impl<'a> Round<'a> {
             && !matches!(outlook.target(), Target::At(_))
     }
 
+    /// Drops the points that can no longer win.
+    pub fn narrow(&self, positions: &mut Vec<u32>) {
+        let mut kept = 0;
+        for index in 0..positions.len() {
+            let position = positions[index] as usize;
+            positions[kept] = position as u32;
+            kept += usize::from(self.may_win(self.components[position], &self.outlooks[position]));
+        }
+        positions.truncate(kept);
+    }
+
     /// Notes a point's least edge.
     #[inline]
     pub fn settle(&self, position: usize, least: &Rank) {
@@ -67,24 +81,26 @@ impl<'a> Round<'a> {
         self.radii[self.components[position] as usize].lower_to(Coarse::of(least.weight));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn rank(&self, a: usize, b: usize) -> Rank {
         Rank::new(&self.neighbours.cores, a, b, self.bvh.squared_distance(a, b))
     }
 
     /// Finds the least edges that the lists could not.
-    pub fn search(&self, job: &Job) -> Result<(), Error> {
+    pub fn search(&self, job: &Job, contenders: &[Vec<u32>]) -> Result<(), Error> {
         self.seed_radii();
-        let positions = (0..self.bvh.count() as u32).into_par_iter().with_min_len(POINTS_PER_TASK);
+        let positions = contenders.par_iter().flatten_iter().copied();
         let searchers: Vec<u32> = positions.filter(|&at| self.must_search(at as usize)).collect();
         if searchers.is_empty() {
             return Ok(());
         }
         let tree = walk::Labelled::new(self);
-        let try_tree = |sample: usize| tree.search(job, &searchers[sample..=sample]);
-        match dense::choose(self.bvh, job, searchers.len(), try_tree) {
+        let try_tree = |sample: usize| {
+            tree.search(job, &searchers[sample..][..LANES.min(searchers.len() - sample)])
+        };
+        match dense::choose(self.bvh, job, searchers.len(), ROUNDS_SERVED_BY_A_SWEEP, try_tree) {
             Search::Dense => sweep::search(self, job, searchers),
-            Search::Tree => searchers.par_chunks(256).try_for_each(|searchers| {
+            Search::Tree => searchers.par_chunks(SEARCHERS_PER_TASK).try_for_each(|searchers| {
                 tree.search(job, searchers);
                 job.go_on()
             }),
@@ -109,17 +125,16 @@ impl<'a> Round<'a> {
     }
 
     /// The position from which each component's least edge starts. The resting one's means nothing.
-    pub fn choices(self) -> Vec<u32> {
+    pub fn choices(self, contenders: Vec<Vec<u32>>) -> Vec<u32> {
         const NONE: u32 = u32::MAX;
         let choices: Vec<_> = self.radii.iter().map(|_| AtomicU32::new(NONE)).collect();
         let least_edge = |position: u32| match self.outlooks[position as usize].target() {
             Target::At(target) => self.rank(position as usize, target),
             _ => Rank::NO_EDGE,
         };
-        let points = self.components.par_iter().zip(self.outlooks).enumerate();
-        points.with_min_len(POINTS_PER_TASK).for_each(|(position, (&component, outlook))| {
-            if self.may_win(component, outlook) {
-                let own = position as u32;
+        contenders.into_par_iter().flatten_iter().for_each(|own| {
+            let component = self.components[own as usize];
+            if self.may_win(component, &self.outlooks[own as usize]) {
                 let beats =
                     |rival| (rival == NONE || least_edge(own) < least_edge(rival)).then_some(own);
                 // An error only says that the rival stays.

@@ -1,13 +1,15 @@
 //! Searches the tree for least edges, skipping the nodes that hold no alien.
 
+use std::ops::Range;
+
 use fearless_simd::{dispatch, mask64x8, prelude::*};
 
 use super::Rank;
 use super::round::Round;
-use crate::spanning::bvh::{LANES, Node};
+use crate::spanning::bvh::LANES;
 use crate::spanning::coarse::Coarse;
 use crate::spanning::job::Job;
-use crate::spanning::packet::{Lanes, Packet, Visitor, lane_positions, set_bits};
+use crate::spanning::packet::{Lanes, Packet, Visitor, set_bits};
 
 /// The label of a node whose points are in several components.
 const MIXED: u32 = u32::MAX;
@@ -29,29 +31,26 @@ impl<'a> Labelled<'a> {
         Self { round, labels: round.bvh.summarise(of_leaf, |a, b| if a == b { a } else { MIXED }) }
     }
 
-    /// Searches for the leaves that hold `searchers`, which are in order. Returns the work done.
+    /// Searches for those of `searchers` that still must. Returns the work done.
     pub fn search(&self, job: &Job, searchers: &[u32]) -> usize {
         dispatch!(job.level, simd => self.search_with(simd, searchers))
     }
 
     #[inline(always)]
     fn search_with<S: Simd>(&self, simd: S, searchers: &[u32]) -> usize {
-        let bvh = self.round.bvh;
-        let mut packet = Packet::new(simd, bvh);
-        let mut rest = searchers;
-        while let Some(&first) = rest.first() {
-            let leaf = bvh.leaf_at(first as usize);
-            let mut lanes = 0;
-            while let Some(&position) = rest.first().filter(|&&position| position < leaf.end) {
-                lanes |=
-                    u64::from(self.round.must_search(position as usize)) << (position - leaf.start);
-                rest = &rest[1..];
+        let mut packet = Packet::new(simd, self.round.bvh);
+        let mut searchers = searchers.iter().map(|&position| position as usize);
+        while let Some(first) = searchers.find(|&position| self.round.must_search(position)) {
+            let (mut positions, mut count) = ([first; LANES], 1);
+            for position in
+                searchers.by_ref().filter(|&at| self.round.must_search(at)).take(LANES - 1)
+            {
+                positions[count] = position;
+                count += 1;
             }
-            if lanes != 0 {
-                let mut least = LeastEdges::new(simd, self, leaf, lanes);
-                packet.walk(leaf, &mut least);
-                least.finish();
-            }
+            let mut least = LeastEdges::new(simd, self, positions, count);
+            packet.walk(positions, &mut least);
+            least.finish();
         }
         packet.work
     }
@@ -62,8 +61,8 @@ struct LeastEdges<'a, S: Simd> {
     simd: S,
     tree: &'a Labelled<'a>,
     positions: [usize; LANES],
-    /// A bit for each lane that searches.
-    searching: u64,
+    /// How many lanes search.
+    count: usize,
     /// The component of all that search, or [`MIXED`].
     label: u32,
     components: Lanes<S>,
@@ -79,15 +78,15 @@ struct LeastEdges<'a, S: Simd> {
 
 impl<'a, S: Simd> LeastEdges<'a, S> {
     #[inline(always)]
-    fn new(simd: S, tree: &'a Labelled<'a>, leaf: &Node, searching: u64) -> Self {
-        let (round, positions) = (tree.round, lane_positions(leaf));
-        let components = set_bits(searching).map(|lane| round.components[positions[lane]]);
+    fn new(simd: S, tree: &'a Labelled<'a>, positions: [usize; LANES], count: usize) -> Self {
+        let round = tree.round;
+        let components = positions.iter().map(|&at| round.components[at]);
         let far = Lanes::splat(simd, f64::INFINITY);
         let mut least = Self {
             simd,
             tree,
             positions,
-            searching,
+            count,
             label: components.reduce(|a, b| if a == b { a } else { MIXED }).unwrap_or(MIXED),
             components: positions.map(|at| f64::from(round.components[at])).simd_into(simd),
             cores: positions.map(|at| round.neighbours.cores[at]).simd_into(simd),
@@ -108,7 +107,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
         for lane in set_bits(self.weights.simd_lt(self.limits).to_bitmask()) {
             radius(lane).lower_to(Coarse::of(self.weights[lane]));
         }
-        for lane in set_bits(self.searching) {
+        for lane in 0..self.count {
             self.limits[lane] = radius(lane).get().most();
         }
     }
@@ -124,7 +123,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
     #[inline(always)]
     fn finish(&self) {
         let round = self.tree.round;
-        for lane in set_bits(self.searching) {
+        for lane in 0..self.count {
             let (position, weight) = (self.positions[lane], self.weights[lane]);
             if weight <= self.limits[lane] || weight < self.skipped[lane] {
                 let target = self.targets[lane] as usize;
@@ -159,10 +158,10 @@ impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
     }
 
     #[inline(always)]
-    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
+    fn scan(&mut self, run: Range<usize>, distances: &[Lanes<S>; LANES]) {
         let round = self.tree.round;
         let before = self.weights;
-        for (position, &lengths) in leaf.positions().zip(distances) {
+        for (position, &lengths) in run.zip(distances) {
             let weights = lengths.max(self.cores.max(round.neighbours.cores[position]));
             let is_alien = self.components.simd_ne(f64::from(round.components[position]));
             let wins = is_alien & self.improves(weights, lengths, position as u32);

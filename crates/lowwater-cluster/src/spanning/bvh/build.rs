@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::morton::{self, Cell, Keyed};
-use super::{Bvh, LANES, Node};
+use super::{Bvh, LANES, LEAF, Node};
 use crate::{Coordinate, Points};
 
 /// Coordinates are scaled to about 2 to this power. Sums of squares then cannot overflow, and
@@ -60,13 +60,14 @@ impl<T: Coordinate> Builder<'_, T> {
             Some(halves) => (halves.axis, halves.cells[0].points, halves.cells[0].leaves),
             None => {
                 self.measure(order, own);
-                if count <= LANES {
+                if count <= LEAF {
+                    self.arrange(order, own);
                     return self.copy(order, coordinates);
                 }
                 let axis = widest(own.iter().map(|[low, high]| high - low));
-                let left_leaves = count.div_ceil(LANES) / 2;
-                self.select(order, axis, left_leaves * LANES);
-                (axis, left_leaves * LANES, left_leaves)
+                let left_leaves = count.div_ceil(LEAF) / 2;
+                self.select(order, axis, left_leaves * LEAF);
+                (axis, left_leaves * LEAF, left_leaves)
             }
         };
         let left_nodes = 2 * left_leaves - 1;
@@ -96,6 +97,21 @@ impl<T: Coordinate> Builder<'_, T> {
         if halves.is_some() {
             own.copy_from_slice(&below[..dimensions]);
             join(own, &below[left_nodes * dimensions..]);
+        }
+    }
+
+    /// Splits a leaf on into runs. Only the first axis is measured: each later one is a guess.
+    fn arrange(&self, order: &mut [Keyed], bounds: &mut [[f64; 2]]) {
+        if order.len() > LANES {
+            let axis = widest(bounds.iter().map(|[low, high]| high - low));
+            let middle = order.len().div_ceil(LANES) / 2 * LANES;
+            self.select(order, axis, middle);
+            let whole @ [low, high] = bounds[axis];
+            bounds[axis] = [low, low.midpoint(high)];
+            let (left, right) = order.split_at_mut(middle);
+            self.arrange(left, bounds);
+            self.arrange(right, bounds);
+            bounds[axis] = whole;
         }
     }
 

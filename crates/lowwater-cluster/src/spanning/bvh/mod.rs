@@ -6,8 +6,22 @@ mod morton;
 
 use std::ops::Range;
 
-/// The most points in a leaf, which is also the number of SIMD lanes that search together.
+/// How many points search together, and how many are measured together.
 pub const LANES: usize = 8;
+/// The most points in a leaf.
+const LEAF: usize = 4 * LANES;
+
+/// Compiles `$body` apart for two and three dimensions, where its loops then unroll.
+macro_rules! unrolled {
+    ($count:expr, |$dimensions:ident| $body:expr) => {
+        match $count {
+            $dimensions @ 2 => $body,
+            $dimensions @ 3 => $body,
+            $dimensions => $body,
+        }
+    };
+}
+pub(super) use unrolled;
 
 #[derive(Clone, Copy, Default)]
 pub struct Node {
@@ -25,6 +39,13 @@ impl Node {
         self.start as usize..self.end as usize
     }
 
+    /// A leaf's points, in runs of at most [`LANES`] that lie close together.
+    #[inline]
+    pub fn runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let end = self.end as usize;
+        self.positions().step_by(LANES).map(move |start| start..end.min(start + LANES))
+    }
+
     #[inline]
     pub fn is_leaf(&self) -> bool {
         self.right == 0
@@ -40,9 +61,9 @@ pub struct Bvh {
     /// Parents come before their children, and leaves in order of position.
     pub nodes: Vec<Node>,
     /// Each node's least and greatest coordinate in each dimension.
-    bounds: Vec<[f64; 2]>,
-    /// Padded, so that a full leaf's worth can be read from any position.
-    coordinates: Vec<f64>,
+    pub bounds: Vec<[f64; 2]>,
+    /// Padded, so that a full run can be read from any position.
+    pub coordinates: Vec<f64>,
 }
 
 impl Bvh {
@@ -62,10 +83,12 @@ impl Bvh {
 
     /// The one definition of distance. The SIMD searches do the same operations in the same order,
     /// with none fused, so every machine and every way of searching gets the same bits.
-    #[inline]
+    #[inline(always)]
     pub fn squared_distance(&self, a: usize, b: usize) -> f64 {
-        let pairs = self.point(a).iter().zip(self.point(b));
-        pairs.fold(0.0, |sum, (x, y)| sum + (x - y) * (x - y))
+        unrolled!(self.dimensions, |dimensions| {
+            let point = |position| &self.coordinates[position * dimensions..][..dimensions];
+            point(a).iter().zip(point(b)).fold(0.0, |sum, (x, y)| sum + (x - y) * (x - y))
+        })
     }
 
     /// A squared distance as a distance, in the input's units.
@@ -87,16 +110,15 @@ impl Bvh {
         found
     }
 
-    pub fn leaves(&self, subtree: usize) -> impl Iterator<Item = &Node> {
+    pub fn runs(&self, subtree: usize) -> impl Iterator<Item = Range<usize>> {
         let end = self.nodes[subtree].end;
         let below = self.nodes[subtree..].iter().take_while(move |node| node.start < end);
-        below.filter(|node| node.is_leaf())
+        below.filter(|node| node.is_leaf()).flat_map(Node::runs)
     }
 
     /// The leaf that holds `position`.
-    pub fn leaf_at(&self, position: usize) -> &Node {
-        let after = self.nodes.partition_point(|node| node.start as usize <= position);
-        &self.nodes[after - 1]
+    pub fn leaf_at(&self, position: usize) -> usize {
+        self.nodes.partition_point(|node| node.start as usize <= position) - 1
     }
 
     /// A value for each node: `of_leaf` at the leaves, and `join` of the children's above them.

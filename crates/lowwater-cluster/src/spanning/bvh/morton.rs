@@ -119,7 +119,7 @@ fn split(rows: &mut [Keyed], axis_of_bit: &[usize], first_bit: usize) -> Cell {
             return Cell { points, leaves, halves: Some(halves) };
         }
     }
-    Cell { points, leaves: points.div_ceil(super::LANES), halves: None }
+    Cell { points, leaves: points.div_ceil(super::LEAF), halves: None }
 }
 
 /// Moves the rows without the bit to the front, with no branch to mispredict, and counts them.

@@ -11,8 +11,11 @@ use super::{BATCH, Sieve};
 use crate::spanning::bvh::Bvh;
 use crate::spanning::packet::set_bits;
 
-/// The data's longest side becomes this, whose square can be summed without overflow.
-const LONGEST_SIDE: f64 = (1u64 << 48) as f64;
+/// The block's own size is scaled to this, which leaves room for much nearer and further points.
+const SCALED_SIZE: f64 = (1u64 << 24) as f64;
+/// Coordinates are clamped to this, so that sums of squares stay finite. That moves a candidate
+/// towards every query, so its lower bound still holds.
+const CLAMP: f32 = (1u64 << 48) as f32;
 /// Covers all that underflows in `f32`.
 const TINY: f64 = 1e-20;
 
@@ -33,6 +36,7 @@ pub struct Block<'a, S: Simd, const VECTORS: usize> {
     reach: f64,
     candidates: Vec<usize>,
     rows: Vec<f32>,
+    /// Infinite for a candidate that may have been clamped.
     norms: [f64; BATCH],
     starts: [f32; BATCH],
 }
@@ -43,20 +47,13 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
     #[inline(always)]
     pub fn new(simd: S, bvh: &'a Bvh, queries: &[usize]) -> Self {
         let dimensions = bvh.dimensions;
-        let mut centre = vec![0.0; dimensions];
-        for &query in queries {
-            centre.iter_mut().zip(bvh.point(query)).for_each(|(sum, value)| *sum += value);
-        }
-        for (sum, &[low, high]) in centre.iter_mut().zip(bvh.bounds(0)) {
-            *sum = (*sum / queries.len() as f64).clamp(low, high);
-        }
-        let longest = bvh.bounds(0).iter().fold(1.0, |most, [low, high]| (high - low).max(most));
+        let (centre, size) = frame(bvh, queries);
         let panels = queries.len().div_ceil(Self::PANEL);
         let mut block = Self {
             simd,
             bvh,
             centre,
-            scale: LONGEST_SIDE / longest,
+            scale: SCALED_SIZE / size,
             // Twice what the roundings of the inputs, the sums and the threshold can add up to.
             error: (dimensions + 8) as f64 * 2.0 * f64::from(f32::EPSILON),
             panels: vec![[S::f32s::splat(simd, 0.0); VECTORS]; panels * dimensions],
@@ -88,7 +85,7 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
         let row = self.candidates.len();
         let norm = self.pack(position, row);
         if norm <= self.reach {
-            self.norms[row] = norm;
+            self.norms[row] = if norm < f64::from(CLAMP * CLAMP) { norm } else { f64::INFINITY };
             self.starts[row] = (-0.5 * (1.0 - self.error) * norm) as f32;
             self.candidates.push(position);
         }
@@ -101,7 +98,7 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
         let packed = &mut self.rows[row * self.bvh.dimensions..][..self.bvh.dimensions];
         let pairs = self.bvh.point(position).iter().zip(&self.centre);
         for (packed, (value, centre)) in packed.iter_mut().zip(pairs) {
-            *packed = ((value - centre) * self.scale) as f32;
+            *packed = (((value - centre) * self.scale) as f32).clamp(-CLAMP, CLAMP);
         }
         let chunks = packed.chunks_exact(S::f32s::LEN);
         let rest: f32 = chunks.remainder().iter().map(|value| value * value).sum();
@@ -127,24 +124,24 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
                     &self.starts[first..],
                 );
                 let thresholds = &self.thresholds[panel * Self::PANEL..][..Self::PANEL];
-                let mut passed = [0; ROWS];
-                for vector in 0..VECTORS {
-                    let least =
-                        S::f32s::from_slice(self.simd, &thresholds[vector * lanes..][..lanes]);
-                    for (passed, sums) in passed.iter_mut().zip(&sums) {
-                        *passed |= sums[vector].simd_ge(least).to_bitmask() << (vector * lanes);
-                    }
-                }
-                if passed.iter().fold(0, |any, bits| any | bits) == 0 {
-                    continue;
-                }
-                has_offered = true;
-                for (row, (passed, sums)) in
-                    (first..self.candidates.len()).zip(passed.iter().zip(sums))
+                let mut passed = 0;
+                for (vector, thresholds) in thresholds.chunks_exact(lanes).enumerate().take(VECTORS)
                 {
-                    for index in set_bits(*passed) {
+                    let mut most = sums[0][vector];
+                    for sums in &sums[1..] {
+                        most = most.max(sums[vector]);
+                    }
+                    let passes = most.simd_ge(S::f32s::from_slice(self.simd, thresholds));
+                    passed |= passes.to_bitmask() << (vector * lanes);
+                }
+                for index in set_bits(passed) {
+                    let query = panel * Self::PANEL + index;
+                    for (row, sums) in (first..self.candidates.len()).zip(&sums) {
                         let sum = sums[index / lanes].as_slice()[index % lanes];
-                        self.offer(sieve, panel * Self::PANEL + index, row, sum);
+                        if sum >= self.thresholds[query] {
+                            self.offer(sieve, query, row, sum);
+                            has_offered = true;
+                        }
                     }
                 }
             }
@@ -168,4 +165,25 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
         self.limits[query] = sieve.offer(query, self.candidates[row], between) * area;
         self.thresholds[query] = ((0.5 * (base - self.limits[query])) as f32).next_down();
     }
+}
+
+/// The queries' centre, and a length that is at least their reach from it. It is also at least the
+/// way to a typical point, since the queries may all be equal; an outlier elsewhere has no say.
+fn frame(bvh: &Bvh, queries: &[usize]) -> (Vec<f64>, f64) {
+    const SAMPLES: usize = 9;
+    let mut centre = vec![0.0; bvh.dimensions];
+    for &query in queries {
+        centre.iter_mut().zip(bvh.point(query)).for_each(|(sum, value)| *sum += value);
+    }
+    centre.iter_mut().for_each(|sum| *sum /= queries.len() as f64);
+    let offset = |position: usize| {
+        let pairs = bvh.point(position).iter().zip(&centre);
+        pairs.map(|(value, centre)| (value - centre).abs()).fold(0.0, f64::max)
+    };
+    let mut samples: Vec<f64> = (0..SAMPLES).map(|at| offset(at * bvh.count() / SAMPLES)).collect();
+    samples.retain(|&offset| offset > 0.0);
+    samples.sort_by(f64::total_cmp);
+    let typical = samples.get(samples.len() / 2).map_or(1.0, |offset| offset.max(1.0));
+    let size = queries.iter().map(|&query| offset(query)).fold(typical, f64::max);
+    (centre, size)
 }

@@ -14,7 +14,7 @@ use super::job::{Job, Search};
 use crate::Error;
 
 /// The most points that search together.
-pub const BLOCK: usize = 256;
+pub const BLOCK: usize = 512;
 /// Candidates are packed this many at a time.
 const BATCH: usize = 8 * tile::ROWS;
 
@@ -87,12 +87,14 @@ impl<'a> Dense<'a> {
     }
 }
 
-/// Picks the cheaper search for `queries` points. `try_tree` searches the tree for the leaf of one
-/// of them, given by its index, and returns the work that it took.
+/// Picks the cheaper search for `queries` points, where one sweep does the job of `walks_saved`
+/// searches of the tree. `try_tree` walks the tree for a packet at one of the points, given by its
+/// index, and returns the work that it took.
 pub fn choose(
     bvh: &Bvh,
     job: &Job,
     queries: usize,
+    walks_saved: usize,
     mut try_tree: impl FnMut(usize) -> usize,
 ) -> Search {
     const SAMPLES: usize = 24;
@@ -104,7 +106,7 @@ pub fn choose(
         return Search::Tree;
     }
     // In the units of a walk's work: what a sweep spends on a packet's worth of queries.
-    let allowance = SAMPLES * bvh.count() * (bvh.dimensions + 4);
+    let allowance = SAMPLES * bvh.count() * (bvh.dimensions + 4) / walks_saved;
     let mut work = 0;
     let fits = (0..SAMPLES).all(|sample| {
         work += try_tree((2 * sample + 1) * queries / (2 * SAMPLES));

@@ -3,6 +3,7 @@
 mod nearest;
 mod sorted;
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fearless_simd::{Simd, dispatch};
@@ -10,16 +11,16 @@ use rayon::prelude::*;
 
 use self::nearest::{Nearest, NearestToEach};
 use self::sorted::SortedLanes;
-use super::bvh::{Bvh, Node};
+use super::bvh::{Bvh, LANES};
 use super::dense::{self, Dense};
 use super::job::{Job, Search};
-use super::packet::Packet;
+use super::packet::{Packet, lanes_of};
 use crate::Error;
 
 /// The share of the whole job that this phase is shown as.
 pub const SHARE_OF_WORK: f64 = 0.6;
 /// Above this, inserting into sorted lanes costs more than selecting from a buffer.
-const MOST_SORTED: usize = 64;
+const MOST_SORTED: usize = 160;
 const POINTS_PER_TASK: usize = 2048;
 
 pub struct Neighbours {
@@ -35,11 +36,11 @@ impl Neighbours {
         let (count, k) = (bvh.count(), job.options.k);
         let width = list_width(bvh.dimensions, k).min(count - 1);
         let wanted = Wanted { width, k, count: width.max(k).min(count - 1) };
-        let search = dense::choose(bvh, job, count, |sample| {
-            let leaf = bvh.leaf_at(sample);
-            let (mut cores, mut lists) = wanted.space(leaf.positions().len());
-            let found = Found { start: leaf.start as usize, cores: &mut cores, lists: &mut lists };
-            dispatch!(job.level, simd => by_tree(simd, bvh, [leaf].into_iter(), wanted, found))
+        let search = dense::choose(bvh, job, count, 1, |sample| {
+            let run = bvh.runs(bvh.leaf_at(sample)).next().unwrap_or_default();
+            let (mut cores, mut lists) = wanted.space(run.len());
+            let found = Found { start: run.start, cores: &mut cores, lists: &mut lists };
+            dispatch!(job.level, simd => by_tree(simd, bvh, [run].into_iter(), wanted, found))
         });
         let dense = (search == Search::Dense).then(|| Dense::new(bvh));
 
@@ -59,7 +60,7 @@ impl Neighbours {
             if let Some(dense) = &dense {
                 by_sweep(dense, job, wanted, found)?;
             } else {
-                dispatch!(job.level, simd => by_tree(simd, bvh, bvh.leaves(subtree), wanted, found));
+                dispatch!(job.level, simd => by_tree(simd, bvh, bvh.runs(subtree), wanted, found));
             }
             let done = done.fetch_add(points, Relaxed) + points;
             job.report(SHARE_OF_WORK * done as f64 / count as f64)
@@ -81,7 +82,7 @@ impl Neighbours {
 
 /// Longer lists cost time and memory here, and save searches in Borůvka's rounds.
 fn list_width(dimensions: usize, k: usize) -> usize {
-    if dimensions <= 3 { (k + 5).min(12) } else { 16 }
+    if dimensions <= 3 { (k + 5).clamp(8, 14) } else { 16 }
 }
 
 #[derive(Clone, Copy)]
@@ -127,26 +128,28 @@ impl Found<'_> {
 
 /// Returns the work done.
 #[inline(always)]
-fn by_tree<'a, S: Simd>(
+fn by_tree<S: Simd>(
     simd: S,
     bvh: &Bvh,
-    leaves: impl Iterator<Item = &'a Node>,
+    runs: impl Iterator<Item = Range<usize>>,
     wanted: Wanted,
     mut found: Found,
 ) -> usize {
     let mut packet = Packet::new(simd, bvh);
     let mut sorted = SortedLanes::new(simd, wanted.count.min(MOST_SORTED));
     let mut exact = NearestToEach::new(bvh, wanted.count);
-    for leaf in leaves {
+    for run in runs {
+        let mut limits = [f64::INFINITY; LANES];
         if wanted.count <= MOST_SORTED {
-            sorted.start(leaf);
-            packet.walk(leaf, &mut sorted);
+            sorted.start(run.clone());
+            packet.walk(lanes_of(&run), &mut sorted);
             if sorted.finish(bvh, wanted, &mut found) {
                 continue;
             }
+            limits = sorted.ceilings();
         }
-        exact.start(leaf.positions());
-        packet.walk(leaf, &mut exact);
+        exact.start(run.clone(), |lane| limits[lane]);
+        packet.walk(lanes_of(&run), &mut exact);
         found.take(bvh, wanted, &mut exact.each);
     }
     packet.work
@@ -155,7 +158,7 @@ fn by_tree<'a, S: Simd>(
 fn by_sweep(dense: &Dense, job: &Job, wanted: Wanted, mut found: Found) -> Result<(), Error> {
     let positions = found.start..found.start + found.cores.len();
     let mut exact = NearestToEach::new(dense.bvh, wanted.count);
-    exact.start(positions.clone());
+    exact.start(positions.clone(), |_| f64::INFINITY);
     dense.sweep(job, &positions.collect::<Vec<_>>(), &mut exact)?;
     found.take(dense.bvh, wanted, &mut exact.each);
     Ok(())

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
-use crate::spanning::bvh::{Bvh, LANES, Node};
+use crate::spanning::bvh::{Bvh, LANES};
 use crate::spanning::dense::Sieve;
 use crate::spanning::packet::{Lanes, Visitor, set_bits};
 
@@ -97,12 +97,13 @@ impl<'a> NearestToEach<'a> {
         Self { bvh, wanted, each: Vec::new(), limits: [0.0; LANES] }
     }
 
-    pub fn start(&mut self, positions: Range<usize>) {
+    /// `limit` gives, by index, a squared distance that enough points are known to be below.
+    pub fn start(&mut self, positions: Range<usize>, limit: impl Fn(usize) -> f64) {
         let count = positions.len();
-        self.limits = std::array::from_fn(|lane| if lane < count { f64::INFINITY } else { 0.0 });
+        self.limits = std::array::from_fn(|lane| if lane < count { limit(lane) } else { 0.0 });
         self.each.resize(count, Nearest::default());
-        for (nearest, home) in self.each.iter_mut().zip(positions) {
-            (nearest.home, nearest.wanted, nearest.limit) = (home, self.wanted, f64::INFINITY);
+        for (index, (nearest, home)) in self.each.iter_mut().zip(positions).enumerate() {
+            (nearest.home, nearest.wanted, nearest.limit) = (home, self.wanted, limit(index));
             nearest.candidates.clear();
         }
     }
@@ -115,8 +116,8 @@ impl<S: Simd> Visitor<S> for NearestToEach<'_> {
     }
 
     #[inline(always)]
-    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
-        for (position, distances) in leaf.positions().zip(distances) {
+    fn scan(&mut self, run: Range<usize>, distances: &[Lanes<S>; LANES]) {
+        for (position, distances) in run.zip(distances) {
             for lane in set_bits(distances.simd_lt(self.limits).to_bitmask()) {
                 let exact = distances[lane];
                 self.each[lane].offer(self.bvh, Candidate { position, least: exact, most: exact });

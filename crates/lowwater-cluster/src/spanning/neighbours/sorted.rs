@@ -1,9 +1,11 @@
 //! The quick way to a few neighbours: each lane's list is kept sorted with `min` and `max` alone.
 
+use std::ops::Range;
+
 use fearless_simd::{prelude::*, u64x8};
 
 use super::{Found, Wanted};
-use crate::spanning::bvh::{Bvh, LANES, Node};
+use crate::spanning::bvh::{Bvh, LANES};
 use crate::spanning::coarse::Coarse;
 use crate::spanning::packet::{Lanes, Visitor, set_bits};
 
@@ -14,7 +16,7 @@ const LIFT: u64 = f64::MIN_POSITIVE.to_bits();
 /// A key is a float whose high half is a squared distance's, and whose low half is a position.
 pub(super) struct SortedLanes<S: Simd> {
     simd: S,
-    home: Node,
+    home: Range<usize>,
     keys: Vec<Lanes<S>>,
     /// Only a squared distance below this improves a lane's list.
     limits: Lanes<S>,
@@ -24,12 +26,12 @@ impl<S: Simd> SortedLanes<S> {
     #[inline(always)]
     pub fn new(simd: S, count: usize) -> Self {
         let limits = Lanes::splat(simd, 0.0);
-        Self { simd, home: Node::default(), keys: vec![limits; count], limits }
+        Self { simd, home: 0..0, keys: vec![limits; count], limits }
     }
 
     #[inline(always)]
-    pub fn start(&mut self, home: &Node) {
-        self.home = *home;
+    pub fn start(&mut self, home: Range<usize>) {
+        self.home = home;
         self.limits = Lanes::splat(self.simd, Coarse::FAR.least());
         self.keys.fill(self.limits);
     }
@@ -37,7 +39,7 @@ impl<S: Simd> SortedLanes<S> {
     /// Writes the results. Returns false if the keys are too coarse to tell a core distance.
     #[inline(always)]
     pub fn finish(&self, bvh: &Bvh, wanted: Wanted, found: &mut Found) -> bool {
-        for (lane, position) in self.home.positions().enumerate() {
+        for (lane, position) in self.home.clone().enumerate() {
             let (core, list) = found.of(position, wanted);
             let key = |rank: usize| self.keys[rank][lane];
             let neighbour = |rank| key(rank).to_bits() as u32;
@@ -60,6 +62,12 @@ impl<S: Simd> SortedLanes<S> {
         true
     }
 
+    /// For each lane, a squared distance above all that it has found.
+    #[inline(always)]
+    pub fn ceilings(&self) -> [f64; LANES] {
+        self.limits.to_array().map(|limit| Coarse::of(limit).most().next_up())
+    }
+
     #[inline(always)]
     fn insert(&mut self, distances: Lanes<S>, position: usize) {
         let key = Lanes::from_bits((distances.to_bits() & HIGH_HALF) + (LIFT + position as u64));
@@ -79,9 +87,9 @@ impl<S: Simd> Visitor<S> for SortedLanes<S> {
     }
 
     #[inline(always)]
-    fn scan(&mut self, leaf: &Node, distances: &[Lanes<S>; LANES]) {
-        let (start, count) = (leaf.start as usize, leaf.positions().len());
-        if leaf.start == self.home.start {
+    fn scan(&mut self, run: Range<usize>, distances: &[Lanes<S>; LANES]) {
+        let (start, count) = (run.start, run.len());
+        if start == self.home.start {
             // A point is not its own neighbour, nor is it that of the spare lanes that repeat it.
             let points = u64x8::from_fn(self.simd, |lane| lane.min(count - 1) as u64);
             let far = Lanes::splat(self.simd, Coarse::FAR.least());
