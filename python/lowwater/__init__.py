@@ -6,6 +6,7 @@ from lowwater.errors import BudgetError, CaptureError
 from lowwater.plan import Checkpoint, Plan
 
 if TYPE_CHECKING:
+    from lowwater import cluster
     from lowwater.session import Session
     from lowwater.torch import fit, plan_of, segment
 
@@ -15,6 +16,7 @@ __all__ = [
     "Checkpoint",
     "Plan",
     "Session",
+    "cluster",
     "fit",
     "plan_of",
     "segment",
@@ -31,4 +33,8 @@ def __getattr__(name: str) -> Any:
         from lowwater.session import Session
 
         return Session
+    if name == "cluster":
+        import lowwater.cluster
+
+        return lowwater.cluster
     raise AttributeError(f"module 'lowwater' has no attribute {name!r}")

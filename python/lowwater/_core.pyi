@@ -2,6 +2,9 @@ from collections.abc import Callable
 from os import PathLike
 from typing import Literal, TypeAlias, TypedDict, type_check_only
 
+import numpy as np
+from numpy.typing import NDArray
+
 @type_check_only
 class Planned(TypedDict):
     fits: bool
@@ -31,6 +34,37 @@ def segment(
     min_size: int,
     max_segments: int | None,
 ) -> Segmented: ...
+
+@type_check_only
+class Clustered(TypedDict):
+    labels: bytearray
+    probabilities: bytearray
+    outlier_scores: bytearray
+    tree: tuple[bytearray, bytearray]
+    centroids: bytearray | None
+    medoids: bytearray | None
+
+_Points: TypeAlias = NDArray[np.floating]
+
+def spanning_tree(points: _Points, k: int, threads: int | None) -> tuple[bytearray, bytearray]: ...
+def linkage(points: _Points, k: int, threads: int | None) -> bytearray: ...
+def dendrogram(points: _Points, k: int, threads: int | None) -> tuple[bytearray, bytearray]: ...
+def hdbscan(
+    points: _Points,
+    k: int,
+    threads: int | None,
+    *,
+    min_cluster_size: int,
+    max_cluster_size: int | None,
+    epsilon: float,
+    leaf: bool,
+    allow_single_cluster: bool,
+    centroids: bool,
+    medoids: bool,
+) -> Clustered: ...
+def cut(
+    ends: NDArray[np.int64], weights: NDArray[np.float64], distance: float, min_size: int
+) -> bytearray: ...
 
 _Declared: TypeAlias = tuple[str, str | None, list[int | str] | None]
 

@@ -44,6 +44,15 @@ pub enum Error {
     /// The system refused a thread.
     #[error("could not start the threads: {0}")]
     Threads(String),
+    /// No row is left to cluster.
+    #[error("every row has a missing or infinite coordinate")]
+    NoneFinite,
+    /// A cluster would need fewer than two points.
+    #[error("the least cluster size is {0}, but must be 2 or more")]
+    ClusterSize(usize),
+    /// Epsilon is negative or NaN.
+    #[error("epsilon is {0}, but must be 0 or more")]
+    Epsilon(f64),
     /// The caller's flag was set.
     #[error("cancelled")]
     Cancelled,

@@ -1,5 +1,6 @@
 //! `lowwater._core`: the planner, the checker and the command line, for the Python package.
 
+mod cluster;
 mod interruptible;
 mod runtime;
 mod segmenting;
@@ -133,6 +134,8 @@ fn run_command(py: Python, argv: Vec<std::ffi::OsString>) -> i32 {
 
 #[pymodule]
 mod _core {
+    #[pymodule_export]
+    use super::cluster::{cut, dendrogram, hdbscan, linkage, spanning_tree};
     #[pymodule_export]
     use super::runtime::Runtime;
     #[pymodule_export]

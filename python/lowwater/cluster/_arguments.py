@@ -1,0 +1,32 @@
+"""Checks what callers pass, and gives it the form that the core reads."""
+
+import sys
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}")
+    return min(int(value), sys.maxsize)
+
+
+def matrix(points: ArrayLike) -> NDArray[np.floating]:
+    """The points as contiguous float32 or float64 rows, copied only if they are not."""
+    if hasattr(points, "toarray"):
+        raise TypeError("sparse points are not supported; pass points.toarray()")
+    if np.ma.is_masked(points):
+        points = np.ma.filled(np.ma.asarray(points).astype(np.float64), np.nan)
+    array = np.asarray(points)
+    if array.dtype.kind not in "biufO":
+        raise TypeError(f"the points must be real numbers, but are {array.dtype}")
+    if array.ndim not in (1, 2):
+        raise ValueError(f"the points must have shape (n, d) or (n,), but have {array.shape}")
+    if array.size == 0:
+        raise ValueError(f"there are no points: the shape is {array.shape}")
+    is_narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+    rows = array.reshape(len(array), -1)
+    return np.require(rows, np.float32 if is_narrow else np.float64, ["C", "A"])
