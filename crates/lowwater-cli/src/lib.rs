@@ -9,6 +9,8 @@ mod input;
 mod models;
 mod npy;
 mod output_file;
+mod plot;
+mod point_file;
 mod progress;
 mod table;
 

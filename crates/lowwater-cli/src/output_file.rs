@@ -34,20 +34,28 @@ impl<'a> OutputFile<'a> {
 
     /// Replaces the file with `contents` in one step.
     pub fn write(&self, contents: &[u8]) -> Result<(), BadInput> {
+        self.write_with(|file| file.write_all(contents))
+    }
+
+    /// The same, for contents too large to hold: `fill` writes them.
+    pub fn write_with(
+        &self,
+        fill: impl FnOnce(&mut fs::File) -> io::Result<()>,
+    ) -> Result<(), BadInput> {
         let written = match &self.target {
-            Some(target) => replace(target, contents),
-            None => fs::write(self.given, contents),
+            Some(target) => replace(target, fill),
+            None => fs::File::create(self.given).and_then(|mut file| fill(&mut file)),
         };
         written.map_err(|error| cannot_write(self.given, &error))
     }
 }
 
-fn replace(target: &Path, contents: &[u8]) -> io::Result<()> {
+fn replace(target: &Path, fill: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {
     let mut draft = draft_beside(target)?;
     if let Ok(old) = target.metadata() {
         draft.as_file().set_permissions(old.permissions())?;
     }
-    draft.write_all(contents)?;
+    fill(draft.as_file_mut())?;
     draft.as_file().sync_all()?;
     draft.persist(target)?;
     Ok(())

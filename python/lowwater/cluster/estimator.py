@@ -107,7 +107,7 @@ class HDBSCAN(ClusterMixin, BaseEstimator):  # type: ignore[misc]
         # Users relabel `labels_` in place, so the rows that were left out are kept apart.
         self._left_out = np.where(self.labels_ < _NOISE, self.labels_, 0).astype(np.int8)
         for name in ("centroids_", "medoids_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if found["centroids"] is not None:
             self.centroids_ = np.frombuffer(found["centroids"]).reshape(-1, points.shape[1])
         if found["medoids"] is not None:

@@ -1,9 +1,12 @@
 //! One file a subcommand. Each has its `Arguments`, and a `run` that prints nothing.
 
 mod check;
+mod cluster;
 mod explain;
+mod mst;
 mod pack;
 mod plan;
+mod points;
 mod run;
 mod shrink;
 
@@ -23,6 +26,10 @@ pub enum Command {
     Run(run::Arguments),
     /// Say who waits for whom in a hung PyTorch job, and why, from its Flight Recorder dumps.
     Explain(explain::Arguments),
+    /// Find the exact minimum spanning tree of the points in a CSV or .npy file.
+    Mst(mst::Arguments),
+    /// Cluster the points in a CSV or .npy file with HDBSCAN.
+    Cluster(cluster::Arguments),
 }
 
 impl Command {
@@ -31,6 +38,8 @@ impl Command {
             Self::Plan(arguments) => plan::run(arguments),
             Self::Check(arguments) => check::run(arguments),
             Self::Explain(arguments) => explain::run(arguments),
+            Self::Mst(arguments) => mst::run(arguments),
+            Self::Cluster(arguments) => cluster::run(arguments),
             Self::Pack(arguments) => pack::run(arguments),
             Self::Shrink(arguments) => shrink::run(arguments),
             Self::Run(arguments) => run::run(arguments),

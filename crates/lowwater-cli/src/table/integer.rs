@@ -1,7 +1,7 @@
 //! Whole numbers as spreadsheets write them.
 
 /// Marks that can only group thousands.
-const GROUPERS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
+pub(super) const GROUPERS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
 const NOT_WHOLE: &str = "is not a whole number";
 
 /// Reads `1024`, `1024.0`, `1.024e3`, `1 024` or `1,048,576`. The error says what else `text` is.

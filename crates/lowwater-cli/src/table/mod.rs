@@ -1,18 +1,22 @@
 //! CSV as people and spreadsheets save it. Every row beneath the header is returned or refused.
 
 mod integer;
+mod real;
+mod rows;
 mod write;
 
 pub use integer::{parse_integer, parse_size};
+pub use real::{DecimalMark, parse_real};
+pub use rows::Rows;
 pub use write::TableWriter;
 
 use std::fmt::Display;
 
-use csv::{ReaderBuilder, StringRecord};
+use csv::StringRecord;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many rows may come before the header.
-const MOST_TITLE_ROWS: usize = 50;
+pub const MOST_TITLE_ROWS: usize = 50;
 /// Text with this many numbers between delimiters is taken for a row.
 const ROW_NUMBERS: usize = 3;
 
@@ -22,10 +26,11 @@ pub struct Table<'a> {
     pub header: Row,
     /// How many rows of text above the header were passed over.
     pub title_rows: usize,
-    rows: Rows<'a>,
+    rows: Rows<&'a [u8]>,
 }
 
 /// A row that is not blank.
+#[derive(Clone, Default)]
 pub struct Row {
     /// The line that it starts on, from 1.
     pub line: usize,
@@ -39,6 +44,7 @@ impl<'a> Table<'a> {
         text: &'a str,
         known_columns: impl Fn(&Row) -> usize,
     ) -> Result<Option<Self>, String> {
+        let text = text.as_bytes();
         let mut best = (0, 0, b',');
         for delimiter in DELIMITERS {
             for (index, row) in Rows::new(text, delimiter).take(MOST_TITLE_ROWS + 1).enumerate() {
@@ -59,8 +65,9 @@ impl<'a> Table<'a> {
                 return Err(title.fault("this row of numbers is above the header"));
             }
         }
-        let table = rows.next().map(|header| Self { header, title_rows, rows });
-        table.map(|table| table.check_quotes(&table.header).map(|()| table)).transpose()
+        let Some(header) = rows.next() else { return Ok(None) };
+        header.check_quotes(delimiter, header.width())?;
+        Ok(Some(Self { header, title_rows, rows }))
     }
 
     /// Whether commas part the cells, and so cannot be the decimal mark.
@@ -76,23 +83,8 @@ impl<'a> Table<'a> {
             let count = row.cells.len();
             return Err(row.fault(format!("it has {count} cells, but the header has {width}")));
         }
-        self.check_quotes(&row)?;
+        row.check_quotes(self.rows.delimiter, width)?;
         Ok(Some(row))
-    }
-
-    /// A stray quote would turn the rows after it into one cell.
-    fn check_quotes(&self, row: &Row) -> Result<(), String> {
-        let delimiter = char::from(self.rows.delimiter);
-        let least = (self.header.cells.len() - 1).clamp(1, ROW_NUMBERS);
-        let is_row = |line: &str| line.matches(delimiter).count() >= least;
-        // A second stray quote leaves one row's cells, spread over two lines.
-        let joins_rows =
-            |cell: &str| cell.contains(['\r', '\n']) && is_row(cell) && holds_numbers(cell, least);
-        let takes_rows = |cell: &str| cell.split(['\r', '\n']).skip(1).any(is_row);
-        if row.cells.iter().any(|cell| takes_rows(cell) || joins_rows(cell)) {
-            return Err(row.fault("a quote opened here takes in the rows after it"));
-        }
-        Ok(())
     }
 }
 
@@ -114,55 +106,36 @@ impl Row {
         (0..self.cells.len()).map(|column| self.cell(column))
     }
 
+    /// How many cells it has, with the empty ones.
+    pub fn width(&self) -> usize {
+        self.cells.len()
+    }
+
+    /// A copy, less the first cell if that is `mark`.
+    pub fn without_first(&self, mark: &str) -> Self {
+        let cells = self.cells.iter().skip(usize::from(self.cell(0) == mark)).collect();
+        Self { line: self.line, cells }
+    }
+
+    /// A stray quote would turn the rows after it into one cell. `width` is the table's.
+    pub fn check_quotes(&self, delimiter: u8, width: usize) -> Result<(), String> {
+        if !self.cells.as_slice().bytes().any(|byte| b"\r\n".contains(&byte)) {
+            return Ok(());
+        }
+        let least = (width - 1).clamp(1, ROW_NUMBERS);
+        let is_row = |line: &str| line.matches(char::from(delimiter)).count() >= least;
+        // A second stray quote leaves one row's cells, spread over two lines.
+        let joins_rows =
+            |cell: &str| cell.contains(['\r', '\n']) && is_row(cell) && holds_numbers(cell, least);
+        let takes_rows = |cell: &str| cell.split(['\r', '\n']).skip(1).any(is_row);
+        if self.cells.iter().any(|cell| takes_rows(cell) || joins_rows(cell)) {
+            return Err(self.fault("a quote opened here takes in the rows after it"));
+        }
+        Ok(())
+    }
+
     /// A message that names this row's line.
     pub fn fault(&self, cause: impl Display) -> String {
         format!("line {}: {cause}", self.line)
-    }
-}
-
-struct Rows<'a> {
-    text: &'a [u8],
-    delimiter: u8,
-    reader: csv::Reader<&'a [u8]>,
-    /// A byte of `text` and its line. The reader's own count misses blank lines and lone CRs.
-    counted: (usize, usize),
-}
-
-impl<'a> Rows<'a> {
-    fn new(text: &'a str, delimiter: u8) -> Self {
-        let (text, mut builder) = (text.as_bytes(), ReaderBuilder::new());
-        builder.delimiter(delimiter).has_headers(false).flexible(true);
-        Self { text, delimiter, reader: builder.from_reader(text), counted: (0, 1) }
-    }
-
-    /// The line of the first character from `byte` on that is no line break.
-    fn line_from(&mut self, byte: usize) -> usize {
-        let (mut at, mut line) = self.counted;
-        while let Some(&here) = self.text.get(at).filter(|here| at < byte || b"\r\n".contains(here))
-        {
-            at += 1;
-            line +=
-                usize::from(here == b'\n' || (here == b'\r' && self.text.get(at) != Some(&b'\n')));
-        }
-        self.counted = (at, line);
-        line
-    }
-}
-
-impl Iterator for Rows<'_> {
-    type Item = Row;
-
-    fn next(&mut self) -> Option<Row> {
-        let mut cells = StringRecord::new();
-        loop {
-            let line = self.line_from(self.reader.position().byte() as usize);
-            let read = self.reader.read_record(&mut cells);
-            if !read.expect("text in memory, in rows of any width, always reads") {
-                return None;
-            }
-            if cells.iter().any(|cell| !cell.trim().is_empty()) {
-                return Some(Row { line, cells });
-            }
-        }
     }
 }

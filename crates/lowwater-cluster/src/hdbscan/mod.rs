@@ -72,6 +72,16 @@ pub struct Clustering {
     pub edges: Vec<Edge>,
 }
 
+impl Clustering {
+    /// How many rows have each label from 0.
+    pub fn sizes(&self) -> Vec<usize> {
+        let mut sizes = vec![0; self.chosen.len()];
+        let labels = self.labels.iter().filter_map(|&label| usize::try_from(label).ok());
+        labels.for_each(|label| sizes[label] += 1);
+        sizes
+    }
+}
+
 /// Clusters the rows of `dimensions` coordinates each. `options.k` is scikit-learn's `min_samples`.
 ///
 /// The partition and the scores do not depend on the order of the rows or on the threads.

@@ -1,0 +1,64 @@
+//! `lowwater mst`.
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use lowwater_cluster::{Edge, Points, spanning_tree};
+
+use super::points::PointArguments;
+use crate::answer::{Answer, BadInput};
+use crate::plot;
+use crate::point_file::{Coordinates, Ids, NotFinite};
+use crate::table::TableWriter;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// No edge weighs less than either end's distance to its K-th nearest point, counting itself.
+    #[arg(short, value_name = "K", default_value = "1", allow_negative_numbers = true)]
+    k: NonZeroUsize,
+    /// Write the edges here, by rising weight. Rows count from 0.
+    #[arg(short, long, value_name = "EDGES.csv")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    points: PointArguments,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
+    let outputs = arguments.points.reserve(arguments.output.as_deref())?;
+    let (file, mut answer) = arguments.points.read(NotFinite::Refuse)?;
+    let (k, dimensions) = (arguments.k.get(), file.dimensions());
+    let tree = arguments.points.compute(("k", k), |options| match &file.coordinates {
+        Coordinates::Single(values) => spanning_tree(Points::new(values, dimensions)?, options),
+        Coordinates::Double(values) => spanning_tree(Points::new(values, dimensions)?, options),
+    })?;
+    let edges = tree.edges;
+    if let Some(table) = &outputs.table {
+        table.write_with(|out| write_edges(out, &edges, file.ids.as_ref()))?;
+    }
+    outputs.draw(|| plot::tree(&file, &edges))?;
+
+    let weight = edges.iter().fold(0.0, |sum, edge| sum + edge.weight);
+    let heaviest = edges.last().map(|edge| edge.weight);
+    answer.row("k", k);
+    answer.row("edges", edges.len());
+    answer.row("weight", format!("{weight:?}"));
+    heaviest.inspect(|heaviest| answer.row("heaviest", format!("{heaviest:?}")));
+    answer.field("k", k);
+    answer.field("edges", edges.len());
+    answer.field("weight", weight);
+    answer.field("heaviest_weight", heaviest);
+    Ok(answer)
+}
+
+fn write_edges(out: impl Write, edges: &[Edge], ids: Option<&Ids>) -> io::Result<()> {
+    let mut table = TableWriter::new(out);
+    let id_names = ids.iter().flat_map(|_| ["from_id", "to_id"]);
+    table.end_row(["from", "to", "weight"].into_iter().chain(id_names))?;
+    for edge in edges {
+        edge.ends.iter().try_for_each(|&end| table.integer(end))?;
+        table.real(edge.weight)?;
+        table.end_row(ids.iter().flat_map(|ids| edge.ends.map(|end| ids.get(end as usize))))?;
+    }
+    table.flush()
+}

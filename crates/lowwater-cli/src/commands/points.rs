@@ -1,0 +1,122 @@
+//! What `mst` and `cluster` share: the file of points, the outputs and the threads.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use lowwater_cluster::{Error, Options};
+
+use crate::answer::{Answer, BadInput};
+use crate::output_file::OutputFile;
+use crate::plot::Drawing;
+use crate::point_file::{NotFinite, PointFile, ReadOptions, list};
+use crate::progress::Progress;
+
+#[derive(clap::Args)]
+pub struct PointArguments {
+    /// A CSV or .npy file with a row for each point.
+    #[arg(value_name = "POINTS")]
+    path: PathBuf,
+    #[command(flatten)]
+    reading: ReadOptions,
+    /// By default, one for each core. The result is the same.
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Draw the result in this .svg or .html file.
+    #[arg(long, value_name = "FILE.svg", value_parser = parse_plot)]
+    plot: Option<PathBuf>,
+}
+
+/// The files to write, known to be usable.
+pub struct Outputs<'a> {
+    pub table: Option<OutputFile<'a>>,
+    plot: Option<(OutputFile<'a>, &'a Path)>,
+}
+
+fn parse_plot(text: &str) -> Result<PathBuf, &'static str> {
+    let is_known = ["svg", "html"].iter().any(|known| has_extension(text.as_ref(), known));
+    is_known.then(|| text.into()).ok_or("name a file that ends in .svg or .html")
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+/// Where a file is or will be, with links followed.
+fn place(path: &Path) -> Option<PathBuf> {
+    let folder = || std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
+    path.canonicalize().ok().or_else(|| Some(folder()?.join(path.file_name()?)))
+}
+
+impl PointArguments {
+    pub fn reserve<'a>(&'a self, table: Option<&'a Path>) -> Result<Outputs<'a>, BadInput> {
+        let reserve = |path| OutputFile::reserve(path, std::slice::from_ref(&self.path));
+        let plot = self.plot.as_deref().map(|path| Ok((reserve(path)?, path))).transpose()?;
+        let outputs = Outputs { table: table.map(reserve).transpose()?, plot };
+        match (table, &self.plot) {
+            (Some(table), Some(plot)) if place(table) == place(plot) => {
+                Err(BadInput::in_file(plot, "is also the output; name another file to draw in"))
+            }
+            (Some(table), _) if has_extension(table, "npy") => {
+                Err(BadInput::in_file(table, "the output is CSV; name a .csv file"))
+            }
+            _ => Ok(outputs),
+        }
+    }
+
+    /// Reads the points, and starts the answer with what was read.
+    pub fn read(&self, rule: NotFinite) -> Result<(PointFile, Answer), BadInput> {
+        let file = PointFile::read(&self.path, &self.reading, rule)?;
+        let (count, dimensions) = (file.count(), file.dimensions());
+        let mut answer = Answer::default();
+        let (path, plural) = (self.path.display(), if count == 1 { "" } else { "s" });
+        answer.lines.push(format!("{path}: {count} point{plural} in {dimensions}-D"));
+        if file.title_rows > 0 {
+            answer.row("title rows", file.title_rows);
+        }
+        if file.empty_rows > 0 {
+            answer.row("empty rows", format!("{}, which are not numbered", file.empty_rows));
+        }
+        answer.row("columns", list(&file.columns));
+        if !file.left_out.is_empty() {
+            answer.row("left out", list(&file.left_out));
+        }
+        answer.field("empty_rows", file.empty_rows);
+        answer.field("points", count);
+        answer.field("dimensions", dimensions);
+        answer.field("columns", file.columns.clone());
+        answer.field("left_out_columns", file.left_out.clone());
+        Ok((file, answer))
+    }
+
+    /// Runs `work` with a progress bar. `k_option` is where `k` came from.
+    pub fn compute<T>(
+        &self,
+        (k_option, k): (&str, usize),
+        work: impl FnOnce(&Options) -> Result<T, Error>,
+    ) -> Result<T, BadInput> {
+        let progress = Progress::new("spanning");
+        let report = |share| progress.report(share);
+        let options = Options { k, threads: self.threads, progress: Some(&report), cancel: None };
+        let explain = |error| match error {
+            Error::Neighbours { k, points } => {
+                format!("{k_option} is {k}, above the number of points, {points}")
+            }
+            Error::NotFinite { row, value, .. } => {
+                format!(
+                    "row {row}, counting from 0, has {value}, but a tree needs finite coordinates"
+                )
+            }
+            other => other.to_string(),
+        };
+        work(&options).map_err(|error| BadInput::in_file(&self.path, explain(error)))
+    }
+}
+
+impl Outputs<'_> {
+    /// Writes what `draw` gives, if a plot was asked for.
+    pub fn draw(&self, draw: impl FnOnce() -> Drawing) -> Result<(), BadInput> {
+        let Some((file, path)) = &self.plot else { return Ok(()) };
+        let text = if has_extension(path, "html") { draw().html() } else { draw().svg() };
+        file.write(text.as_bytes())
+    }
+}

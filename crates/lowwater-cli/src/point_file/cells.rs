@@ -1,0 +1,50 @@
+//! What a cell holds, before the file's decimal mark is known.
+
+use crate::table::{DecimalMark, parse_real};
+
+/// How spreadsheets, R, pandas and databases write a value that they lack.
+const MISSING: [&str; 9] = ["", "?", "NA", "N/A", "#N/A", "<NA>", "null", "none", "\\N"];
+/// A column of prices or shares is refused for its first cell, and not dropped as text.
+const DECORATIONS: [char; 11] = ['$', '€', '£', '¥', '%', '°', '(', ')', '\'', ' ', '\u{a0}'];
+
+/// What this many rows have in common is no accident.
+pub const TELLING_ROWS: usize = 10;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Missing,
+    Number,
+    Text,
+}
+
+impl Kind {
+    pub fn of(cell: &str) -> Self {
+        let bare = cell.trim_start_matches(['-', '−']).trim_matches(DECORATIONS);
+        if is_missing(cell) {
+            Self::Missing
+        } else if readings(bare) != [None; 2] {
+            Self::Number
+        } else {
+            Self::Text
+        }
+    }
+}
+
+pub fn is_missing(cell: &str) -> bool {
+    MISSING.iter().any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+/// Whether a cell is a whole number without a decimal mark, or empty.
+pub fn is_digits(cell: &str) -> bool {
+    cell.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The number with a decimal point, and with a decimal comma.
+pub fn readings(cell: &str) -> [Option<f64>; 2] {
+    [DecimalMark::Point, DecimalMark::Comma].map(|mark| parse_real(cell, mark))
+}
+
+/// A cell as a message shows it.
+pub fn quoted(cell: &str) -> String {
+    format!("\"{cell:.60}{}\"", if cell.chars().count() > 60 { "…" } else { "" })
+}

@@ -1,0 +1,115 @@
+//! Tells titles, the header and the first row of data apart.
+
+use super::cells::{Kind, TELLING_ROWS, is_digits};
+use super::columns::{is_axis_name, is_id_name};
+use crate::table::{MOST_TITLE_ROWS, Row};
+
+/// The first rows of a file.
+pub struct Top<'a> {
+    rows: &'a [Row],
+    /// The columns of numbers.
+    numeric: Vec<usize>,
+    /// The width that a header must have, where spaces would make one of any title.
+    spaced_width: Option<usize>,
+}
+
+impl<'a> Top<'a> {
+    pub fn new(rows: &'a [Row], kinds: &[Kind], delimiter: u8) -> Self {
+        let numeric = (0..kinds.len()).filter(|&at| kinds[at] == Kind::Number).collect();
+        Self { rows, numeric, spaced_width: (delimiter == b' ').then_some(kinds.len()) }
+    }
+
+    /// The indices of the header, if there is one, and of the first row of data.
+    pub fn divide(&self, has_header: Option<bool>) -> Result<(Option<usize>, usize), String> {
+        let top = &self.rows[..self.rows.len().min(MOST_TITLE_ROWS + 2)];
+        let is_whole = |row: &Row| self.count(row, Kind::Number) == self.numeric.len();
+        let top = &top[..top.iter().position(is_whole).map_or(top.len(), |whole| whole + 1)];
+        let last = top.iter().rposition(|row| has_header != Some(false) && self.has_names(row));
+        let (header, first_data) = match last {
+            Some(last @ 1..) if self.is_header_above(&top[last - 1], &top[last]) => {
+                (Some(last - 1), last + usize::from(is_units(&top[last])))
+            }
+            Some(last) => (Some(last), last + 1),
+            None => {
+                let first = top.iter().position(|row| self.is_data(row));
+                let first = first.ok_or(format!("its first {} rows have no numbers", top.len()))?;
+                let is_header = has_header.map_or_else(|| self.has_numbers_as_names(first), Ok)?;
+                (is_header.then_some(first), first + usize::from(is_header))
+            }
+        };
+        let titles = &self.rows[..header.unwrap_or(first_data)];
+        match titles.iter().find(|row| self.count(row, Kind::Number) > 1) {
+            Some(row) => Err(row.fault("this row of numbers is above the header")),
+            None => Ok((header, first_data)),
+        }
+    }
+
+    /// The row's filled cells in the columns of numbers.
+    fn cells(&self, row: &'a Row) -> impl Iterator<Item = &'a str> {
+        self.numeric.iter().map(|&at| row.cell(at)).filter(|cell| !cell.is_empty())
+    }
+
+    fn count(&self, row: &Row, kind: Kind) -> usize {
+        self.cells(row).filter(|cell| Kind::of(cell) == kind).count()
+    }
+
+    /// A row whose numbers are all missing or mistyped is still data, and must not vanish.
+    fn is_data(&self, row: &Row) -> bool {
+        let is_lost = |cell: &str| Kind::of(cell) == Kind::Missing || is_spoilt_number(cell);
+        let filled = self.cells(row).count();
+        let is_title = row.width() == 1 && self.numeric != [0];
+        self.count(row, Kind::Number) > 0
+            || (filled > 0 && !is_title && self.cells(row).all(is_lost))
+    }
+
+    fn has_names(&self, row: &Row) -> bool {
+        let filled = row.cells().filter(|cell| !cell.is_empty()).count();
+        !self.is_data(row)
+            && self.count(row, Kind::Text) > 0
+            && (filled > 1 || self.numeric.len() == 1)
+            && self.spaced_width.is_none_or(|width| row.width() == width)
+    }
+
+    /// Whether the first of two rows of text is the header, and not a title.
+    fn is_header_above(&self, first: &Row, second: &Row) -> bool {
+        let is_known = |row: &Row| row.cells().any(|name| is_axis_name(name) || is_id_name(name));
+        self.has_names(first)
+            && self.count(first, Kind::Text) == self.numeric.len()
+            && (is_units(second) || (is_known(first) && !is_known(second)))
+    }
+
+    /// Whether a row of numbers is a header, such as pandas' `,0,1` or `name,2023,2024`.
+    fn has_numbers_as_names(&self, at: usize) -> Result<bool, String> {
+        let (row, rest) = (&self.rows[at], &self.rows[at + 1..]);
+        let has_index = row.cell(0).is_empty();
+        let names: Vec<_> = row.cells().skip(has_index.into()).collect();
+        if !names.iter().enumerate().all(|(position, name)| *name == position.to_string()) {
+            let first = row.cell(0);
+            let is_word = !first.contains(|c: char| c.is_ascii_digit());
+            return Ok(is_word && is_id_name(first) && rest.iter().all(|row| row.cell(0) != first));
+        }
+        let is_fractional = |row: &Row| !self.cells(row).any(is_digits);
+        let has_fractions = !rest.is_empty() && rest.iter().all(is_fractional);
+        let signs = [names.len() > 1, rest.len() >= TELLING_ROWS].map(|sign| sign && has_fractions);
+        if has_index || signs == [true; 2] {
+            Ok(true)
+        } else if signs.contains(&true) || names.len() > 2 {
+            Err(row.fault("this could be a point or a header; add --header yes or --header no"))
+        } else {
+            Ok(false)
+        }
+    }
+}
+
+/// `1.2.3`, `-2O`, `<0.5` or a spreadsheet's `#DIV/0!`.
+fn is_spoilt_number(cell: &str) -> bool {
+    cell.trim_start_matches(['-', '+', '.', '<', '>', '~'])
+        .starts_with(|c: char| c.is_ascii_digit())
+        || (cell.starts_with('#') && cell.ends_with(['!', '?']))
+}
+
+/// `[m]`, `(kg)`, or a unit that repeats, which names do not.
+fn is_units(row: &Row) -> bool {
+    let cells: Vec<_> = row.cells().filter(|cell| !["", "-"].contains(cell)).collect();
+    cells.iter().all(|cell| cell.starts_with(['[', '('])) || cells.windows(2).any(|w| w[0] == w[1])
+}

@@ -1,0 +1,145 @@
+//! Points in a CSV or `.npy` file, read as a stream.
+
+mod array;
+mod cells;
+mod columns;
+mod header;
+mod layout;
+mod text;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+pub use columns::list;
+
+use crate::answer::BadInput;
+use crate::progress::Progress;
+use crate::table::DecimalMark;
+
+const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
+
+/// What the user may say about a file.
+#[derive(clap::Args)]
+pub struct ReadOptions {
+    /// The coordinates, by name or by position from 1, as in x,y or 2-4. By default, every column of
+    /// numbers that is no id or label.
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    columns: Vec<String>,
+    /// Whether the first row of a CSV table names its columns. By default, its cells tell.
+    #[arg(long, value_name = "yes|no", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    header: Option<bool>,
+    /// The decimal mark of a CSV file. By default, its numbers tell.
+    #[arg(long, value_name = "point|comma", ignore_case = true, hide_possible_values = true)]
+    decimal: Option<DecimalMark>,
+}
+
+/// What to do with a CSV cell that is empty, NaN or infinite.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NotFinite {
+    Keep,
+    /// Only the reader can name its line.
+    Refuse,
+}
+
+/// Row after row.
+pub enum Coordinates {
+    Single(Vec<f32>),
+    Double(Vec<f64>),
+}
+
+/// At least one point, and what else the file said.
+pub struct PointFile {
+    pub coordinates: Coordinates,
+    /// The name of each coordinate's column, or else its position from 1.
+    pub columns: Vec<String>,
+    /// The same for the other columns.
+    pub left_out: Vec<String>,
+    /// Each row's cell in the column that identifies it, if there is one.
+    pub ids: Option<Ids>,
+    pub title_rows: usize,
+    /// Rows of empty cells before the last point, which shift the numbers of the rows after them.
+    pub empty_rows: usize,
+}
+
+impl PointFile {
+    /// Tells the format by the contents, so that a pipe works too.
+    pub fn read(path: &Path, options: &ReadOptions, rule: NotFinite) -> Result<Self, BadInput> {
+        let read = || {
+            let file = File::open(path).map_err(|error| error.to_string())?;
+            let size = file.metadata().map_or(0, |metadata| metadata.len());
+            let mut file = Watched { file, size, done: 0, progress: Progress::new("reading") };
+            let mut start = Vec::new();
+            let magic = file.by_ref().take(NPY_MAGIC.len() as u64).read_to_end(&mut start);
+            magic.map_err(|error| error.to_string())?;
+            let whole = start.as_slice().chain(file);
+            if start == NPY_MAGIC {
+                array::read(whole, options)
+            } else if start.starts_with(ZIP_MAGIC) {
+                Err("is a workbook or an archive; save the points as CSV or .npy".into())
+            } else {
+                text::read(whole, options, rule)
+            }
+        };
+        read().map_err(|cause| BadInput::in_file(path, cause))
+    }
+
+    pub fn dimensions(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub fn count(&self) -> usize {
+        match &self.coordinates {
+            Coordinates::Single(values) => values.len() / self.dimensions(),
+            Coordinates::Double(values) => values.len() / self.dimensions(),
+        }
+    }
+
+    /// One row's coordinates.
+    pub fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+        (row * self.dimensions()..(row + 1) * self.dimensions()).map(|at| match &self.coordinates {
+            Coordinates::Single(values) => values[at].into(),
+            Coordinates::Double(values) => values[at],
+        })
+    }
+}
+
+/// Many short texts in one string.
+#[derive(Default)]
+pub struct Ids {
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl Ids {
+    fn push(&mut self, id: &str) {
+        self.text.push_str(id);
+        self.ends.push(self.text.len());
+    }
+
+    pub fn get(&self, row: usize) -> &str {
+        &self.text[row.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[row]]
+    }
+}
+
+/// Shows how much of a file has been read.
+struct Watched {
+    file: File,
+    /// 0 for a pipe.
+    size: u64,
+    done: u64,
+    progress: Progress,
+}
+
+impl Read for Watched {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read(buffer)?;
+        self.done += count as u64;
+        if self.done <= self.size {
+            self.progress.report(self.done as f64 / self.size as f64);
+        }
+        Ok(count)
+    }
+}
