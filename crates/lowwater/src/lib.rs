@@ -12,4 +12,7 @@ pub mod schedule;
 pub mod segment;
 pub mod size;
 
-pub use planner::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, plan};
+pub use planner::{
+    Bounded, Goal, Options, Outcome, PlanError, Point, Shortfall, Stop, Strategy, SweepError, plan,
+    sweep,
+};

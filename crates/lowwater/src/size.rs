@@ -34,6 +34,26 @@ pub fn show(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
+/// Writes `bytes` rounded up to three digits or four, so that the text is safe to use as a budget.
+///
+/// ```
+/// assert_eq!(lowwater::size::show_at_least((5 << 20) + 1), "5.01 MiB");
+/// ```
+pub fn show_at_least(bytes: u64) -> String {
+    let power = bytes.checked_ilog(1024).unwrap_or(0);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize];
+    let decimals = match bytes >> (10 * power) {
+        ..10 if power > 0 => 2,
+        ..100 if power > 0 => 1,
+        _ => 0,
+    };
+    let scale = 10_u32.pow(decimals);
+    // A fraction of a byte is read as the nearest whole, so the count that a text gives keeps it.
+    let halves = (2 * u128::from(bytes)).saturating_sub(1);
+    let digits = (halves * u128::from(scale)).div_ceil(2 << (10 * power));
+    format!("{:.*} {unit}", decimals as usize, digits as f64 / f64::from(scale))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -71,6 +91,16 @@ mod tests {
         for (text, cause) in cases {
             let message = parse(text).expect_err(text).to_string();
             assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_size_rounded_up_reads_back_as_no_less_and_then_stays() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for bytes in (0..20_000).chain((0..20_000).map(|_| rng.u64(..) >> rng.u32(2..64))) {
+            let rounded = parse(&show_at_least(bytes)).unwrap();
+            assert!((bytes..=bytes + bytes / 100 + 1).contains(&rounded), "{bytes}");
+            assert_eq!(parse(&show_at_least(rounded)), Ok(rounded), "{bytes}");
         }
     }
 

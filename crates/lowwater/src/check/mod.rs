@@ -89,7 +89,8 @@ pub fn replay(graph: &Graph, schedule: &[OpId]) -> Result<Proof, CheckError> {
     })
 }
 
-fn resolve(graph: &Graph, names: &[String]) -> Result<Vec<OpId>, CheckError> {
+/// The operators of a plan's schedule, as ids.
+pub fn resolve(graph: &Graph, names: &[String]) -> Result<Vec<OpId>, CheckError> {
     let ids: HashMap<_, _> =
         graph.ops().indices().map(|op| (&graph.op_spec(op).name, op)).collect();
     let find = |(step, name): (usize, &String)| {
@@ -136,10 +137,11 @@ fn verify(graph: &Graph, schedule: &[OpId]) -> Result<IndexVec<OpId, usize>, Che
     }
 }
 
-/// The bytes that each step holds. Going backwards, the first read met is a copy's last.
+/// The bytes that each step of a valid schedule holds.
 ///
-/// A tensor has one live copy at most, so the graph's limit on total bytes rules out overflow.
-fn held_bytes(graph: &Graph, schedule: &[OpId]) -> Vec<u64> {
+/// Going backwards, the first read met is a copy's last. A tensor has one live copy at most, so the
+/// graph's limit on total bytes rules out overflow.
+pub fn held_bytes(graph: &Graph, schedule: &[OpId]) -> Vec<u64> {
     let tensors = graph.tensors();
     let mut needed_later: IndexVec<TensorId, bool> = tensors.iter().map(|t| t.is_output).collect();
     let mut live: u64 = tensors.iter().filter(|t| t.is_output).map(|t| t.bytes).sum();

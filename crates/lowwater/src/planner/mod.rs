@@ -2,15 +2,17 @@
 
 mod options;
 mod outcome;
+mod sweep;
 
 use std::time::Instant;
 
 use crate::check::{Proof, check, replay};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
-use crate::schedule::{Found, Search, Watch, checkpoints};
+use crate::schedule::{Found, Search, Watch, checkpoints, order};
 pub use options::{Goal, Options, Strategy};
 pub use outcome::{Outcome, PlanError, Shortfall, Stop};
+pub use sweep::{Bounded, Point, SweepError, sweep};
 
 /// Schedules `graph`, recomputing what the goal needs, and has the checker prove the result.
 ///
@@ -84,7 +86,11 @@ impl Planner<'_> {
         {
             return self.prove(self.search.appraise(schedule, self.budget, Stop::Reused));
         }
-        let known = known.map(|(schedule, _)| schedule);
+        // With nothing to recompute, the ordering search is the stronger one. It starts the clock
+        // together with `search`, so the two share one time limit.
+        let is_order_only = known.is_none() && self.graph.ops().iter().all(|op| !op.repeatable);
+        let order = is_order_only.then(|| order::search(self.graph, self.options).schedule);
+        let known = known.map(|(schedule, _)| schedule).or(order.as_deref());
         let found = match (self.budget, self.options.goal) {
             (Some(bytes), _) => self.search.fit(bytes, known),
             (None, Goal::LeastPeak) => self.search.least_peak(known),

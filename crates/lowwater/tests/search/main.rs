@@ -5,6 +5,7 @@ mod goals;
 mod graphs;
 mod oracle;
 mod properties;
+mod sweep;
 
 use lowwater::graph::Graph;
 use lowwater::{Goal, Options, Outcome, PlanError};
