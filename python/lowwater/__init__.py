@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from lowwater.errors import BudgetError, CaptureError
-from lowwater.plan import Checkpoint, Plan
+from lowwater.plan import Checkpoint, Plan, Point, Report
 
 if TYPE_CHECKING:
     from lowwater import cluster
@@ -15,6 +15,8 @@ __all__ = [
     "CaptureError",
     "Checkpoint",
     "Plan",
+    "Point",
+    "Report",
     "Session",
     "cluster",
     "fit",

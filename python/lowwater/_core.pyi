@@ -5,6 +5,8 @@ from typing import Literal, TypeAlias, TypedDict, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
+from lowwater.plan import Plan
+
 @type_check_only
 class Planned(TypedDict):
     fits: bool
@@ -101,5 +103,16 @@ def plan(
     progress: Callable[[float], None] | None = None,
 ) -> Planned: ...
 def check(graph_json: str, schedule: list[int]) -> int: ...
+
+_Point: TypeAlias = tuple[int, int, float, float]
+
+def sweep(
+    graph_json: str,
+    *,
+    least: int = 0,
+    most: int | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> list[_Point]: ...
+def report(step: Plan, curve: list[_Point], notes: list[str]) -> str: ...
 def parse_size(text: str) -> int: ...
 def main(argv: list[str]) -> int: ...

@@ -1,9 +1,16 @@
 """What a fitted step will do, as `plan_of` reports it."""
 
+import html
 import os
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import overload
+
+from lowwater import _core
+
+_IN_SLICES = "some operators run in slices, so sums differ from eager's by rounding"
 
 
 @dataclass(frozen=True)
@@ -13,6 +20,46 @@ class Checkpoint:
     tensor: str
     module: str
     bytes: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """A budget that `fit` meets, and the checked plan found for it."""
+
+    budget_bytes: int
+    peak_bytes: int
+    extra_cost: float
+    extra_flops: float
+
+    def __str__(self) -> str:
+        return (
+            f"budget={self.budget_bytes} ({show_bytes(self.budget_bytes)})"
+            f" for {self.extra_flops:.1%} more FLOPs and {self.extra_cost:.1%} more cost"
+        )
+
+
+@dataclass(frozen=True)
+class Report:
+    """A plan's page, which a notebook shows inline."""
+
+    html: str = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        # The sandbox gives the page an origin of its own, from which it cannot reach the notebook.
+        return (
+            '<iframe sandbox="allow-scripts" title="Lowwater plan"'
+            ' style="width: 100%; height: 720px; border: 0; resize: vertical"'
+            f' srcdoc="{html.escape(self.html)}"></iframe>'
+        )
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The budgets for which `fit` plans one graph. Others may get other slices, or a refusal."""
+
+    graph_json: str
+    least_bytes: int = 0
+    most_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +84,13 @@ class Plan:
     checkpoints: tuple[Checkpoint, ...]
     graph_json: str = field(repr=False)
     plan_json: str = field(repr=False)
+    unplanned_json: str = field(repr=False)
+    """The graph whose peak is `plain_peak_bytes`."""
+    backward_phase: int = field(repr=False)
+    reach: Reach | None = field(repr=False)
+    """What to sweep. There is none if other budgets cannot be foreseen from this plan."""
+    notes: tuple[str, ...] = field(repr=False)
+    """What the report must say of how the step differs from its graph."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan, which `lowwater check` proves against the file from `save_graph`."""
@@ -46,6 +100,51 @@ class Plan:
         """Write the graph that was planned, as `lowwater plan` reads it."""
         _write_whole(Path(path), self.graph_json)
 
+    def sweep(self) -> tuple[Point, ...]:
+        """Budgets that `fit` meets at this size, from the least upwards, with the cost of each.
+
+        The first call takes a few times as long as planning did.
+        """
+        return self._curve
+
+    @overload
+    def report(self, path: None = None, *, sweep: bool = False) -> Report: ...
+    @overload
+    def report(self, path: str | os.PathLike[str], *, sweep: bool = False) -> None: ...
+    def report(
+        self, path: str | os.PathLike[str] | None = None, *, sweep: bool = False
+    ) -> Report | None:
+        """Write one HTML page that shows the plan or, with no `path`, return it for a notebook.
+
+        With `sweep`, the page also draws what each budget costs.
+        """
+        curve = [astuple(point) for point in self.sweep()] if sweep else []
+        slices = [f"{_IN_SLICES.capitalize()}, and the peak may lie below the floor."]
+        page = _core.report(self, curve, [*self.notes, *slices * self.split])
+        if path is None:
+            return Report(page)
+        _write_whole(Path(path), page)
+        return None
+
+    @cached_property
+    def _curve(self) -> tuple[Point, ...]:
+        rows = []
+        if (reach := self.reach) is not None:
+            from lowwater.progress import progress  # The command starts faster without tqdm.
+
+            with progress("sweeping") as report:
+                rows = _core.sweep(
+                    reach.graph_json,
+                    least=reach.least_bytes,
+                    most=reach.most_bytes,
+                    progress=report,
+                )
+        own = Point(self.budget_bytes, self.peak_bytes, self.extra_cost, self.extra_flops)
+        return tuple(Point(*row) for row in rows) or (own,)
+
+    def _repr_html_(self) -> str:
+        return self.report()._repr_html_()
+
     def __str__(self) -> str:
         lines = [
             f"peak {show_bytes(self.peak_bytes)}, from {show_bytes(self.plain_peak_bytes)}"
@@ -53,7 +152,7 @@ class Plan:
             f" for {self.extra_flops:.1%} more FLOPs and {self.extra_cost:.1%} more cost"
         ]
         if self.split:
-            lines.append("some operators run in slices, so sums differ from eager's by rounding")
+            lines.append(_IN_SLICES)
         lines += [f"keeps {c.tensor} ({show_bytes(c.bytes)}) {c.module}" for c in self.checkpoints]
         return "\n".join(lines)
 
@@ -65,5 +164,5 @@ def show_bytes(count: int) -> str:
 def _write_whole(path: Path, text: str) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())
         draft.replace(path)

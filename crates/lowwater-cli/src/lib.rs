@@ -12,6 +12,7 @@ mod output_file;
 mod plot;
 mod point_file;
 mod progress;
+mod report;
 mod table;
 
 use std::ffi::OsString;

@@ -32,6 +32,15 @@ impl<'a> OutputFile<'a> {
         Ok(Self { given, target: Some(target) })
     }
 
+    /// Whether writing one would replace the other.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let place = |file: &Self| {
+            let target = std::path::absolute(file.target.as_ref()?).ok()?;
+            Some(target.parent()?.canonicalize().ok()?.join(target.file_name()?))
+        };
+        place(self).is_some_and(|own| Some(own) == place(other))
+    }
+
     /// Replaces the file with `contents` in one step.
     pub fn write(&self, contents: &[u8]) -> Result<(), BadInput> {
         self.write_with(|file| file.write_all(contents))

@@ -4,6 +4,7 @@ mod explain;
 mod pack;
 mod ranks;
 mod segments;
+mod showing;
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -116,7 +117,6 @@ fn a_variable_is_not_an_input_to_keep() {
 #[test]
 fn a_wrong_plan_is_a_sound_no() {
     let folder = Folder::new();
-    folder.expect(1, "check graph.json graph.json --plan plan.json");
     folder.write("plan.json", PLAN.replace("2114", "2113"));
     let run = folder.expect(1, "check graph.json --plan plan.json --json");
     assert!(run.stderr.contains(r#"step 4: operator "shrink""#), "{}", run.stderr);
@@ -134,6 +134,8 @@ fn bad_input_names_its_cause() {
         ("plan plan.json", "plan.json: not a lowwater-graph file"),
         ("plan negative.json", r#"negative.json: line 19, column 38: operator "linear""#),
         ("check graph.json --plan graph.json", "not a lowwater-plan file"),
+        ("check graph.json graph.json --plan plan.json", "needs one model for each rank"),
+        ("plan graph.json --sweep --time-limit 1", "cannot be used with"),
         ("plan graph.json --budget -1GiB", "negative"),
         ("plan graph.json --budget 99EiB", "overflows"),
         ("plan graph.json --budget nan%", "a percentage is"),

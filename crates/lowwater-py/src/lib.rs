@@ -4,6 +4,7 @@ mod cluster;
 mod interruptible;
 mod runtime;
 mod segmenting;
+mod showing;
 
 use lowwater::graph::{Graph, OpId};
 use lowwater::plan::Plan;
@@ -140,6 +141,8 @@ mod _core {
     use super::runtime::Runtime;
     #[pymodule_export]
     use super::segmenting::segment;
+    #[pymodule_export]
+    use super::showing::{report, sweep};
     #[pymodule_export]
     use super::{check, parse_size, plan, run_command};
 }

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from lowwater.errors import CaptureError
-from lowwater.plan import Plan
+from lowwater.plan import Plan, Reach
 from lowwater.torch import backward_outline, bridge, devices, lowering, origins, private
 from lowwater.torch.backward_outline import Outline, Turn
 from lowwater.torch.capture import Used
@@ -26,6 +26,8 @@ from lowwater.torch.library import Choice, Request
 from lowwater.torch.lowering import Lowered, Part, Surroundings
 from lowwater.torch.scripts import Proof, Scripts
 from lowwater.torch.wrappers import Wrapper, sharding_reserve
+
+_EAGER_CODE = 'Part of the step runs outside its graphs. Operators named "eager" stand for that.'
 
 
 class BrokenStep:
@@ -235,7 +237,8 @@ class BrokenStep:
         if proof.peak_bytes > self._limit.granted:
             return False
         self._backwards = self._forwards
-        self._report(proof, self._forwards, self._unsplit(outline), outside, self._limit.granted)
+        unsplit, budget = self._unsplit(outline), self._limit.granted
+        self._report(proof, self._forwards, unsplit, outside, budget, self._script.lean_bytes)
         return True
 
     def _settle_lean(self, outline: Outline, may_plan: bool) -> None:
@@ -261,7 +264,7 @@ class BrokenStep:
         wanted = (
             proof.peak_bytes
             if limit.is_lowest
-            else limit.for_peak(self._scripts.plain_peak(unsplit, outside))
+            else limit.for_peak(self._scripts.unplanned(unsplit, outside).peak_bytes)
         )
         budget = max(wanted, limit.granted)
         if proof.peak_bytes > budget:
@@ -270,11 +273,11 @@ class BrokenStep:
         limit.grant(budget)
 
         lean_peak, choices = proof.peak_bytes, [choice for pair in halves for choice in pair]
-        if may_plan and halves and self._scripts.wants_script(self._sizes, outside):
+        if may_plan and halves and self._scripts.wants_script(self._sizes, outside, lean_peak):
             graphs = [
                 self._whole(index, outline.turns[index], pair) for index, pair in enumerate(halves)
             ]
-            script = self._scripts.write(self._sizes, graphs, outside, budget)
+            script = self._scripts.write(self._sizes, graphs, outside, budget, lean_peak)
             if script.choices:
                 proof = self._scripts.prove(
                     [(choice, choice) for choice in script.choices], outside
@@ -310,25 +313,40 @@ class BrokenStep:
         unsplit: Sequence[Lowered],
         outside: Outside,
         budget: int,
-        at_least: int = 0,
+        lean_peak: int,
     ) -> None:
+        unplanned = self._scripts.unplanned(unsplit, outside)
+        is_split = any(choice.variant for choice in choices)
+        peak = max(proof.peak_bytes, lean_peak if self._script is None else 0)
         plan = Plan(
-            peak_bytes=max(proof.peak_bytes, at_least),
+            peak_bytes=peak,
             budget_bytes=budget,
-            plain_peak_bytes=self._scripts.plain_peak(unsplit, outside),
+            plain_peak_bytes=unplanned.peak_bytes,
             floor_bytes=max((graph.floor for graph in unsplit), default=0),
             extra_flops=_added(proof.flops, sum(graph.flops for graph in unsplit)),
             extra_cost=_added(proof.cost, sum(graph.cost for graph in unsplit)),
-            split=any(choice.variant for choice in choices),
+            split=is_split,
             graphs=len(unsplit),
             checkpoints=(),
             graph_json=proof.joint.json,
             plan_json=proof.outcome["plan_json"],
+            unplanned_json=unplanned.json,
+            backward_phase=proof.joint.backward_phase,
+            reach=None if is_split else Reach(unplanned.json, least_bytes=lean_peak),
+            notes=(_EAGER_CODE, *_lean_notes(proof, peak)),
         )
         self._scripts.report(plan)
 
     def _why_broken(self) -> str:
         return self._cause or "part of the step runs outside any graph"
+
+
+def _lean_notes(proof: Proof, peak: int) -> tuple[str, ...]:
+    if not proof.joint.is_whole:
+        return ("Each backward runs its forward again. Those runs are not drawn as repeats.",)
+    if peak > proof.peak_bytes:
+        return ("The peak is that of the first step. The charts show later ones, which hold less.",)
+    return ()
 
 
 def _added(total: int, plain: int) -> float:

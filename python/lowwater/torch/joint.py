@@ -24,6 +24,7 @@ Halves = tuple[Lowered, Lowered]
 class Joint:
     def __init__(self, graphs: Sequence[Halves], outside: Outside) -> None:
         self._graphs = graphs
+        self.is_whole = all(forward is backward for forward, backward in graphs)
         self._tensors: list[Record] = []
         self.ops: list[Record] = []
         self._sources: list[tuple[int, Lowered, int] | None] = []
@@ -38,6 +39,7 @@ class Joint:
         for index in range(len(graphs)):
             self._add_half(index, False, outside.forward_gaps[index], outside.forwards[index])
         self._add_gap("between the forward and the backward", outside.forward_gaps[-1])
+        self.backward_phase = self._phase + 1
         for index in reversed(range(len(graphs))):
             self._add_half(index, True, outside.backward_gaps[index + 1], outside.backwards[index])
         self._add_gap("at the end of the backward", outside.backward_gaps[0])

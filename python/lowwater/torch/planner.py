@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from lowwater import _core
+from lowwater.progress import progress
 from lowwater.torch import fusing, splitting
 from lowwater.torch.budget import Budget
 from lowwater.torch.lowering import Lowered
-from lowwater.torch.progress import progress
 from lowwater.torch.trace import Trace
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
+from lowwater.progress import progress
 from lowwater.torch import devices, kernels, operators, private
 from lowwater.torch.heap import heap
-from lowwater.torch.progress import progress
 from lowwater.torch.trace import Call, Ref, Value, leaves
 
 T = TypeVar("T")

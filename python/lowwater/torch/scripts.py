@@ -29,6 +29,8 @@ class Script:
     sizes: Sizes
     outside: Outside
     choices: tuple[Choice, ...]
+    lean_bytes: int
+    """The peak of that step, which ran lean. A smaller budget would have refused it."""
 
     def covers(self, sizes: Sizes) -> bool:
         if len(sizes) != len(self.sizes):
@@ -50,6 +52,14 @@ class Proof:
         return self.outcome["peak_bytes"]
 
 
+@dataclass(frozen=True)
+class Unplanned:
+    """A step's graphs together, with nothing recomputed."""
+
+    json: str
+    peak_bytes: int
+
+
 class Scripts:
     """What one fitted step remembers from call to call."""
 
@@ -63,7 +73,7 @@ class Scripts:
         self._scripts: LRUCache[Sizes, Script] = LRUCache(REMEMBERED_SIZES)
         self._times_planned: Counter[Sizes] = Counter()
         self._proofs: LRUCache[Hashable, Proof] = LRUCache(REMEMBERED_SIZES)
-        self._plain_peaks: LRUCache[Hashable, int] = LRUCache(REMEMBERED_SIZES)
+        self._unplanned: LRUCache[Hashable, Unplanned] = LRUCache(REMEMBERED_SIZES)
 
     def find(self, sizes: Sizes) -> Script | None:
         covering = [script for script in self._scripts.values() if script.covers(sizes)]
@@ -82,19 +92,20 @@ class Scripts:
             self._proofs[programs, outside] = Proof(joint, outcome, cost, flops)
         return self._proofs[programs, outside]
 
-    def plain_peak(self, graphs: Sequence[Lowered], outside: Outside) -> int:
+    def unplanned(self, graphs: Sequence[Lowered], outside: Outside) -> Unplanned:
         key = (tuple(graphs), outside)
-        if key not in self._plain_peaks:
+        if key not in self._unplanned:
             joint = Joint([(graph, graph) for graph in graphs], outside)
-            self._plain_peaks[key] = _core.check(joint.json, list(range(len(joint.ops))))
-        return self._plain_peaks[key]
+            peak = _core.check(joint.json, list(range(len(joint.ops))))
+            self._unplanned[key] = Unplanned(joint.json, peak)
+        return self._unplanned[key]
 
-    def wants_script(self, sizes: Sizes, outside: Outside) -> bool:
+    def wants_script(self, sizes: Sizes, outside: Outside, lean_bytes: int) -> bool:
         known = self._scripts.get(sizes)
         if known is not None and not known.choices and known.outside == outside:
             return False
         if self._times_planned[sizes] >= _MOST_PLANS_A_SIZE:
-            self._scripts[sizes] = Script(sizes, outside, ())
+            self._scripts[sizes] = Script(sizes, outside, (), lean_bytes)
             return False
         return True
 
@@ -104,6 +115,7 @@ class Scripts:
         graphs: Sequence[tuple[Request, int, Lowered]],
         outside: Outside,
         budget: int,
+        lean_bytes: int,
     ) -> Script:
         """Search for the cheapest programs that are within `budget` together."""
         joint = Joint([(lowered, lowered) for _, _, lowered in graphs], outside)
@@ -114,5 +126,5 @@ class Scripts:
         )
         fits = self.prove([(choice, choice) for choice in choices], outside).peak_bytes <= budget
         self._times_planned[sizes] += 1
-        self._scripts[sizes] = Script(sizes, outside, choices if fits else ())
+        self._scripts[sizes] = Script(sizes, outside, choices if fits else (), lean_bytes)
         return self._scripts[sizes]

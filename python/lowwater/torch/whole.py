@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from lowwater import _core
-from lowwater.plan import Checkpoint, Plan
+from lowwater.plan import Checkpoint, Plan, Reach
 from lowwater.torch import bridge, planner
 from lowwater.torch.capture import REMEMBERED_SIZES, Used
 from lowwater.torch.invocation import Invocation
@@ -18,6 +18,8 @@ from lowwater.torch.lowering import Lowered, Part, Surroundings, largest_call
 from lowwater.torch.planner import Planner, Settings
 from lowwater.torch.program import Program
 from lowwater.torch.trace import Trace
+
+_RESUMED = "This backward was not foreseen, so it starts with nothing saved. Only it is shown."
 
 
 class WholeSteps:
@@ -106,6 +108,10 @@ class WholeSteps:
             checkpoints=_checkpoints(lowered, outcome["checkpoints"] or []),
             graph_json=lowered.json,
             plan_json=outcome["plan_json"],
+            unplanned_json=unsplit.json,
+            backward_phase=1,
+            reach=_reach(lowered, budget),
+            notes=() if lowered.part is Part.WHOLE else (_RESUMED,),
         )
         return Program(lowered, outcome["schedule"]), plan
 
@@ -143,6 +149,13 @@ class WholeSteps:
             culprit = lowered.describe(outcome["peak_op"] or 0)
             raise limit.refusal(budget, outcome["peak_bytes"], culprit, bool(outcome["proved"]))
         return lowered, outcome, limit.grant(budget)
+
+
+def _reach(lowered: Lowered, budget: int) -> Reach | None:
+    if lowered.part is not Part.WHOLE:
+        return None
+    # A larger budget might be met with coarser slices or with none, at another cost.
+    return Reach(lowered.json, most_bytes=budget if lowered.trace.is_split else None)
 
 
 def _checkpoints(lowered: Lowered, chosen: list[int]) -> tuple[Checkpoint, ...]:

@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 use crate::answer::{Answer, BadInput, bytes, percent};
 use crate::input::read_plan;
 use crate::models::{Model, ModelOptions, excuse_missing_ranks};
+use crate::output_file::OutputFile;
+use crate::report;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,6 +22,9 @@ pub struct Arguments {
     /// The plan to check.
     #[arg(long, value_name = "PLAN.json")]
     plan: PathBuf,
+    /// Write a page that shows the plan, if it is valid.
+    #[arg(long, value_name = "PAGE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     reading: ModelOptions,
 }
@@ -27,14 +32,16 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let mut graphs = arguments.reading.read_all(&arguments.models)?;
     let plan = read_plan(&arguments.plan)?;
+    let inputs: Vec<_> = arguments.models.iter().chain([&arguments.plan]).cloned().collect();
+    let page =
+        arguments.report.as_ref().map(|path| OutputFile::reserve(path, &inputs)).transpose()?;
     let plan_name = arguments.plan.display();
     let mut answer = Answer::default();
     if plan.ranks.len() != graphs.len() {
         let (ranks, models) = (plan.ranks.len(), graphs.len());
-        answer.refusals.push(format!(
+        return Err(BadInput(format!(
             "{plan_name} needs one model for each rank: it has {ranks}, and was given {models}"
-        ));
-        return Ok(answer);
+        )));
     }
     let mut ranks = Vec::new();
     for (index, (Model { graph, .. }, rank)) in graphs.iter_mut().zip(&plan.ranks).enumerate() {
@@ -58,6 +65,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     if answer.refusals.is_empty() {
         let graphs: Vec<_> = graphs.iter().map(|model| &model.graph).collect();
         check_together(&mut answer, arguments, &graphs, &plan.ranks)?;
+    }
+    if let Some(page) = page.filter(|_| answer.refusals.is_empty()) {
+        report::write(&page, &answer, &graphs, &arguments.models, &plan, &[])?;
     }
     Ok(answer)
 }

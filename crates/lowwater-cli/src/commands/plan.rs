@@ -1,6 +1,7 @@
 //! `lowwater plan`.
 
 mod arena;
+mod curve;
 mod ranks;
 mod segments;
 
@@ -10,15 +11,14 @@ use std::time::Duration;
 use lowwater::graph::Graph;
 use lowwater::plan::RankPlan;
 use lowwater::schedule::checkpoints::Checkpoints;
-use lowwater::schedule::order;
 use lowwater::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, format, size};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes, percent};
-use crate::backends;
 use crate::models::ModelOptions;
 use crate::output_file::OutputFile;
 use crate::progress::Progress;
+use crate::{backends, report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -39,9 +39,15 @@ pub struct Arguments {
     /// Divide the model among the back ends that this file describes, each with its own pool.
     #[arg(long, value_name = "FILE.toml")]
     backends: Option<PathBuf>,
+    /// Also list the added cost of each budget, from the least that works to the unplanned peak.
+    #[arg(long, conflicts_with_all = ["strategy", "time_limit"])]
+    sweep: bool,
     /// Write the plan here.
     #[arg(short, long, value_name = "PLAN.json")]
     output: Option<PathBuf>,
+    /// Write a page that shows the plan or, if the budget is missed, the least one found.
+    #[arg(long, value_name = "PAGE.html")]
+    report: Option<PathBuf>,
     #[command(flatten)]
     reading: ModelOptions,
 }
@@ -73,8 +79,7 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let models = &arguments.models;
     let inputs: Vec<_> = models.iter().chain(&arguments.backends).cloned().collect();
-    let output =
-        arguments.output.as_ref().map(|path| OutputFile::reserve(path, &inputs)).transpose()?;
+    let [output, page] = reserve_outputs(arguments, &inputs)?;
     let backends = arguments.backends.as_deref().map(backends::read).transpose()?;
     let mut read = arguments.reading.read_all(models)?;
     let divide =
@@ -84,29 +89,52 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 
     let progress = Progress::new("planning");
     let plan_rank = |answer: &mut Answer, rank: usize, graph: &Graph, options: &Options| {
-        let report = |share| progress.report((rank as f64 + share) / graphs.len() as f64);
+        let advance = |share| progress.report((rank as f64 + share) / graphs.len() as f64);
         let plan = if read[rank].is_for_arena { arena::plan_for_arena } else { plan_for_peak };
-        plan(answer, graph, &models[rank], &Options { progress: Some(&report), ..*options })
+        plan(answer, graph, &models[rank], &Options { progress: Some(&advance), ..*options })
     };
     let mut answer = Answer::default();
     let mut plan = ranks::plan_job(&mut answer, &graphs, models, &arguments.options(), plan_rank)?;
+    drop(progress);
     if let Some(divided) = divided {
         divided.add_to(&mut answer, plan.as_mut());
     }
-    if let Some((output, plan)) = output.zip(plan) {
-        output.write(format::plan_to_json(&plan).as_bytes())?;
+    let mut curve = Vec::new();
+    if arguments.sweep && answer.fields.contains_key("ranks") {
+        curve = curve::sweep(&mut answer, &read, &models[0])?;
+    }
+    if let Some((output, plan)) = output.zip(plan.as_ref()).filter(|_| answer.refusals.is_empty()) {
+        output.write(format::plan_to_json(plan).as_bytes())?;
+    }
+    match (page, plan) {
+        (Some(page), Some(plan)) => report::write(&page, &answer, &read, models, &plan, &curve)?,
+        (Some(_), None) => answer.refusals.push("there is no plan, and so no report".into()),
+        (None, _) => {}
     }
     Ok(answer)
 }
 
-/// A rank's plan, if it fits, and its entry in the JSON.
+/// The files of `-o` and `--report`.
+fn reserve_outputs<'a>(
+    Arguments { output, report, .. }: &'a Arguments,
+    inputs: &[PathBuf],
+) -> Result<[Option<OutputFile<'a>>; 2], BadInput> {
+    let reserve = |path: &'a PathBuf| OutputFile::reserve(path, inputs);
+    let files =
+        [output.as_ref().map(reserve).transpose()?, report.as_ref().map(reserve).transpose()?];
+    match (&files, report) {
+        ([Some(plan), Some(page)], Some(path)) if plan.is_same_as(page) => {
+            Err(BadInput::in_file(path, "cannot hold both the plan and the report"))
+        }
+        _ => Ok(files),
+    }
+}
+
+/// A rank's plan or, if it does not fit, the least one found, and its entry in the JSON.
 type Planned = Result<(Option<RankPlan>, Value), BadInput>;
 
 fn plan_for_peak(answer: &mut Answer, graph: &Graph, path: &Path, options: &Options) -> Planned {
-    // With nothing to recompute, the ordering search is the stronger one.
-    let is_order_only = graph.ops().iter().all(|op| !op.repeatable);
-    let order = is_order_only.then(|| order::search(graph, options).schedule);
-    match lowwater::plan(graph, &Options { known: order.as_deref(), ..*options }) {
+    match lowwater::plan(graph, options) {
         Ok(outcome) => {
             answer.lines.push(format!("{}: {} operators", path.display(), graph.ops().len()));
             let mut entry = describe(answer, graph, &outcome);
@@ -120,7 +148,7 @@ fn plan_for_peak(answer: &mut Answer, graph: &Graph, path: &Path, options: &Opti
             };
             answer.refusals.push(format!("{}: {error}", path.display()));
             let proved = matches!(error, PlanError::CannotFit(_));
-            Ok((None, shortfall_as_json(graph, shortfall, proved)))
+            Ok((Some(shortfall.least.plan.clone()), shortfall_as_json(graph, shortfall, proved)))
         }
     }
 }

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowwater.progress import progress
 from lowwater.torch import devices, private, probe
 from lowwater.torch.fusing.expression import Expression, Number, Step, evaluate
 from lowwater.torch.fusing.sizes import Pattern, Sizes
-from lowwater.torch.progress import progress
 from lowwater.torch.trace import Ref, Value
 
 

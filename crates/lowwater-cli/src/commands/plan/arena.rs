@@ -54,7 +54,8 @@ pub fn plan_for_arena(
         _ => return Err(BadInput::in_file(path, error)),
     };
     answer.refusals.push(format!("{}: {error}", path.display()));
-    Ok((None, entry))
+    let DeployError::OverBudget(over) = error else { return Ok((None, entry)) };
+    Ok((Some(over.least.plan), entry))
 }
 
 /// Places a schedule that was chosen for its peak, and adds the arena to the summary and `entry`.

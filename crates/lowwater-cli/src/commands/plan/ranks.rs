@@ -26,7 +26,14 @@ struct Report {
     entry: Value,
 }
 
-/// Plans each rank with `plan_rank`, under an order that they share. A refusal has no plan.
+impl Report {
+    fn fits(&self) -> bool {
+        self.answer.refusals.is_empty()
+    }
+}
+
+/// Plans each rank with `plan_rank`, under an order that they share. If a budget is missed,
+/// `answer` has a refusal, and the plan is the least one found.
 pub fn plan_job(
     answer: &mut Answer,
     graphs: &[&Graph],
@@ -62,16 +69,20 @@ pub fn plan_job(
         if report.rank != rank {
             refer_to_twin(report, &paths[rank], &paths[report.rank]);
         }
-        match &mut report.plan {
-            Some(plan) => order.export(rank, graphs[rank], plan),
-            None if order.edges[rank].is_empty() => {}
-            None => restate_for_all_orders(report, &paths[rank], bound_bytes[rank]),
+        if let Some(plan) = &mut report.plan {
+            order.export(rank, graphs[rank], plan);
+        }
+        if !report.fits() && !order.edges[rank].is_empty() {
+            restate_for_all_orders(report, &paths[rank], bound_bytes[rank]);
         }
     }
     let Some(plan) = gather(answer, reports) else { return Ok(None) };
     check_ranks(graphs, &plan.ranks).map_err(|fault| {
         BadInput(format!("internal error: the checker refused the plan: {fault}"))
     })?;
+    if !answer.refusals.is_empty() {
+        return Ok(Some(plan));
+    }
     if !order.keys.is_empty() {
         let edges: usize = order.edges.iter().map(Vec::len).sum();
         answer.lines.push("The ranks cannot deadlock.".into());
@@ -84,8 +95,9 @@ pub fn plan_job(
 
 fn refer_to_twin(report: &mut Report, path: &Path, twin: &Path) {
     let line = format!("{}: the same as {}", path.display(), twin.display());
+    let fits = report.fits();
     let Answer { lines, refusals, .. } = &mut report.answer;
-    *if report.plan.is_some() { lines } else { refusals } = vec![line];
+    *if fits { lines } else { refusals } = vec![line];
     report.entry["model"] = path.display().to_string().into();
 }
 

@@ -1,0 +1,132 @@
+//! What the page needs to know of one rank. `page/model.js` reads it.
+
+use std::collections::HashMap;
+
+use lowwater::arena::{Lifetime, lifetimes};
+use lowwater::check::{CheckError, Proof, check, replay};
+use lowwater::graph::OpId;
+use lowwater::plan::SegmentPlan;
+use serde::Serialize;
+
+use crate::exact::Exact;
+use crate::timeline::Timeline;
+use crate::{Figures, Rank, modules};
+
+#[derive(PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct View<'a> {
+    answer: Answer,
+    ops: Vec<Operator<'a>>,
+    separator: char,
+    #[serde(flatten)]
+    timeline: Timeline,
+    peak_step: Option<usize>,
+    copies: Vec<TensorCopy<'a>>,
+    pools: Vec<Pool<'a>>,
+    segments: Vec<Segment<'a>>,
+}
+
+#[derive(PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Answer {
+    peak: Exact,
+    plain_peak: Exact,
+    floor: Exact,
+    arena: Option<Exact>,
+    budget: Option<Exact>,
+    is_for_arena: bool,
+    cost: f64,
+    flops: f64,
+}
+
+/// Its name, kind, module and cost. Rows are lists, since there may be a million.
+#[derive(PartialEq, Serialize)]
+struct Operator<'a>(&'a str, &'a str, &'a str, Exact);
+
+/// Its name (a workspace has none), its bytes, those of them that its first step shares with dying
+/// inputs, its first and last step (-1 is before the first), and its pool and offset.
+#[derive(PartialEq, Serialize)]
+struct TensorCopy<'a>(Option<&'a str>, Exact, Exact, i64, i64, Option<(usize, Exact)>);
+
+#[derive(PartialEq, Serialize)]
+struct Pool<'a> {
+    name: &'a str,
+    used: Exact,
+    capacity: Option<Exact>,
+}
+
+#[derive(PartialEq, Serialize)]
+struct Segment<'a> {
+    backend: &'a str,
+    ops: Vec<usize>,
+}
+
+impl<'a> View<'a> {
+    pub fn new(rank: &'a Rank, schedule: &[OpId]) -> Result<Self, CheckError> {
+        let graph = rank.graph;
+        let proof = check(graph, rank.plan)?;
+        let (paths, separator) = modules::paths(graph);
+        let ops = graph.spec().ops.iter().zip(graph.ops()).zip(paths);
+        let pools = graph.pools().iter().filter_map(|pool| {
+            let used = Exact(*proof.pool_bytes.as_ref()?.get(&pool.name)?);
+            Some(Pool { name: &pool.name, used, capacity: pool.capacity.map(Exact) })
+        });
+        let pools: Vec<_> = pools.collect();
+        Ok(Self {
+            answer: answer(rank, &proof)?,
+            ops: ops
+                .map(|((spec, op), path)| Operator(&spec.name, &spec.kind, path, Exact(op.cost)))
+                .collect(),
+            separator,
+            timeline: Timeline::new(rank, schedule),
+            peak_step: proof.peak_step,
+            copies: copies(rank, schedule, &pools),
+            pools,
+            segments: segments(rank),
+        })
+    }
+}
+
+fn answer(rank: &Rank, proof: &Proof) -> Result<Answer, CheckError> {
+    let figures = rank.figures.unwrap_or(Figures {
+        peak_bytes: proof.peak_bytes,
+        plain_peak_bytes: replay(rank.unplanned, rank.unplanned.plain_order())?.peak_bytes,
+        floor_bytes: rank.unplanned.floor().0,
+        added_cost: proof.added_cost,
+        added_flops: proof.added_flops,
+    });
+    Ok(Answer {
+        peak: Exact(figures.peak_bytes),
+        plain_peak: Exact(figures.plain_peak_bytes),
+        floor: Exact(figures.floor_bytes),
+        arena: rank.plan.arena_bytes.filter(|_| proof.pool_bytes.is_some()).map(Exact),
+        budget: rank.budget_bytes.map(Exact),
+        is_for_arena: rank.is_for_arena,
+        cost: figures.added_cost,
+        flops: figures.added_flops,
+    })
+}
+
+fn copies<'a>(rank: &Rank<'a>, schedule: &[OpId], pools: &[Pool]) -> Vec<TensorCopy<'a>> {
+    let pools: HashMap<_, _> = pools.iter().map(|pool| pool.name).zip(0..).collect();
+    let places: HashMap<_, _> = (rank.plan.placements.iter().flatten())
+        .map(|it| ((it.tensor.as_deref(), it.step), (pools[it.pool.as_str()], Exact(it.offset))))
+        .collect();
+    let copy = |Lifetime { tensor, bytes, first, last, shares }| {
+        let name = tensor.map(|id| rank.graph.tensor_spec(id).name.as_str());
+        let shared = shares.iter().map(|(_, share)| share.bytes).sum::<u64>().min(bytes);
+        let place = places.get(&(name, first)).copied();
+        let [first, last] = [first, last].map(|step| step.map_or(-1, |step| step as i64));
+        TensorCopy(name, Exact(bytes), Exact(shared), first, last, place)
+    };
+    lifetimes(rank.graph, schedule).into_iter().map(copy).collect()
+}
+
+fn segments<'a>(rank: &'a Rank) -> Vec<Segment<'a>> {
+    let ids: HashMap<_, _> = rank.graph.spec().ops.iter().map(|op| &op.name).zip(0..).collect();
+    let segment = |segment: &'a SegmentPlan| Segment {
+        backend: &segment.backend,
+        ops: segment.ops.iter().filter_map(|name| ids.get(name).copied()).collect(),
+    };
+    rank.plan.segments.iter().map(segment).collect()
+}
