@@ -12,6 +12,8 @@ use crate::Error;
 
 /// A bound must beat the best by this share, which is far more than its rounding error.
 const SLACK: f64 = 1e-9;
+/// After this many planes that rule out at most one point each, only one try in as many has a plane.
+const PATIENCE: usize = 16;
 const LANES: usize = 8;
 
 /// Weighted points around the origin.
@@ -37,19 +39,25 @@ impl Cloud {
     pub fn medoid(&self, cancel: Option<&AtomicBool>) -> Result<usize, Error> {
         let mut open: Vec<(usize, f64)> =
             self.first_bounds(cancel)?.into_iter().enumerate().collect();
-        let mut best = (f64::INFINITY, 0);
+        let (mut best, mut fruitless) = ((f64::INFINITY, 0), 0usize);
         while let Some(at) = (0..open.len()).min_by(|&a, &b| open[a].1.total_cmp(&open[b].1)) {
             heed(cancel)?;
-            let (index, _) = open.swap_remove(at);
-            let (mean, slope) = self.tangent(self.point(index));
+            let ((index, _), before) = (open.swap_remove(at), open.len());
+            // A plane costs twice what the mean does, and on a sphere it rules out nothing.
+            let wants_plane = fruitless < PATIENCE || fruitless.is_multiple_of(PATIENCE);
+            let mut slope = vec![0.0; if wants_plane { self.dimensions } else { 0 }];
+            let mean = self.mean_distance(self.point(index), &mut slope);
             if (mean, index) < best {
                 best = (mean, index);
             }
-            let intercept = mean - dot(&slope, self.point(index));
+            let intercept = mean - dot(&slope, &self.point(index)[..slope.len()]);
             open.retain_mut(|(other, bound)| {
-                *bound = bound.max(intercept + dot(&slope, self.point(*other)));
+                if wants_plane {
+                    *bound = bound.max(intercept + dot(&slope, self.point(*other)));
+                }
                 *bound <= best.0 * (1.0 + SLACK)
             });
+            fruitless = if open.len() + 1 < before { 0 } else { fruitless + 1 };
         }
         Ok(best.1)
     }
@@ -62,9 +70,9 @@ impl Cloud {
         self.coordinates.chunks_exact(self.dimensions).zip(self.weights.iter().copied())
     }
 
-    /// The mean distance from `x`, and its gradient there.
-    fn tangent(&self, x: &[f64]) -> (f64, Vec<f64>) {
-        let (mut mean, mut slope) = (0.0, vec![0.0; self.dimensions]);
+    /// The mean distance from `x`, whose gradient there is added to `slope` unless that is empty.
+    fn mean_distance(&self, x: &[f64], slope: &mut [f64]) -> f64 {
+        let mut mean = 0.0;
         for (y, weight) in self.weighted() {
             let distance = sum_pairs(x, y, |x, y| (x - y) * (x - y)).sqrt();
             if distance > 0.0 {
@@ -73,7 +81,7 @@ impl Cloud {
                 slope.iter_mut().zip(x).zip(y).for_each(|((sum, x), y)| *sum += pull * (x - y));
             }
         }
-        (mean, slope)
+        mean
     }
 
     /// Hölder's bound for each point, from moments, unless those cost more than all the distances.
