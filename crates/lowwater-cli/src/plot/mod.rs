@@ -56,7 +56,7 @@ impl Colours {
         let mut ranks = vec![0; sizes.len()];
         largest.iter().enumerate().for_each(|(rank, &label)| ranks[label] = rank);
         // A label on a cluster too small to see would only hide others.
-        largest.retain(|&label| sizes[label] * 200 >= found.labels.len());
+        largest.retain(|&label| sizes[label] * 100 >= found.labels.len());
         largest.truncate(NAMED_CLUSTERS);
         Self { ranks, largest }
     }

@@ -14,6 +14,8 @@ const BOTTOM: f64 = 56.0;
 pub struct Drawing {
     body: String,
     titles: Vec<String>,
+    /// Where the last panel has labels.
+    tags: Vec<[f64; 2]>,
 }
 
 /// One side of a panel.
@@ -40,6 +42,7 @@ impl Drawing {
         self.titles.push(title.into());
         self.body += &format!("<g transform=\"translate({left} {TOP})\">\n");
         self.body += &format!("<svg width=\"{SIDE}\" height=\"{SIDE}\">\n");
+        self.tags.clear();
         content(self);
         self.body += "</svg>\n";
         let mut frame = format!("M0 0H{SIDE}V{SIDE}H0z");
@@ -68,8 +71,12 @@ impl Drawing {
         }
     }
 
-    /// Writes a cluster's label so that it can be read on any colour.
+    /// Writes a cluster's label so that it can be read on any colour, unless it would cover another.
     pub fn tag(&mut self, [x, y]: [f64; 2], label: usize) {
+        if self.tags.iter().any(|tag| (tag[0] - x).abs() < 18.0 && (tag[1] - y).abs() < 12.0) {
+            return;
+        }
+        self.tags.push([x, y]);
         let style =
             "font-weight=\"bold\" stroke=\"#fff\" stroke-width=\"3\" paint-order=\"stroke\"";
         self.text([x, y + 4.0], style, &label.to_string());
