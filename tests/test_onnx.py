@@ -358,3 +358,13 @@ def test_a_back_end_without_sub_tensors_needs_a_larger_pool(plan, tmp_path, capf
         assert plan(model, "--backends", backends)["ranks"][0]["pool_bytes"]["npu"] == pool_bytes
         line = ["check", tmp_path / "model.onnx", "--plan", tmp_path / "plan.json"]
         assert in_process(capfd, *line)["ok"]
+
+
+def test_an_output_that_is_a_constant_has_a_place(plan):
+    model = """
+        g (float[2, 3] x) => (y, size, size, kept) <float[2] w = {1, 2}> {
+            y = Relu(x) size = Shape(x) kept = Dropout(w)
+        }"""
+    answer = plan(model)
+    assert sizes(answer) == {"x": 24, "y": 24, "size": 16, "kept": 8}
+    assert len({offsets(answer)[name] for name in ("y", "size", "kept")}) == 3

@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import onnx_zoo
 import onnxruntime
+import psutil
 import pytest
 from command_line import command, in_process
 from onnx import numpy_helper, parser
@@ -157,6 +160,134 @@ def test_unread_shared_and_empty_tensors(save, text):
     path = save(text, w=(16,))
     ports = enumerate(lowwater.Session(path).get_inputs())
     agree(path, {port.name: noise(*port.shape, seed=seed) for seed, port in ports})
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [
+        "e = Gather(w, at) t = Transpose(w) y = MatMul(e, t)",
+        "e = Gather<axis = 1>(w, at) y = MatMul(x, w)",
+        "h = MatMul(x, w) e = Tanh(h) y = Gemm<transB = 1>(e, w)",
+        "y = MatMul(x, w) e = Softsign(w)",
+        "y = MatMul(x, w) e = Identity(w)",
+        "k = Reshape(w, filters) y = Conv<group = 2>(image, k) e = MatMul(x, w)",
+        "k = Reshape(w, each) y = Conv<group = 150>(tall, k) e = Neg(k)",
+    ],
+)
+def test_a_tied_weight_is_held_once(save, uses):
+    text = f"""(int64[5] at, float[9, 150] x, float[1, 100, 5, 6] image, float[1, 150, 21, 16] tall)
+        => (float y, float e)
+        <int64[4] filters = {{150, 50, 2, 3}}, int64[4] each = {{150, 1, 20, 15}}> {{ {uses} }}"""
+    images = {"image": noise(1, 100, 5, 6), "tall": noise(1, 150, 21, 16)}
+    feed = {"at": np.int64([0, 149, -1, 64, 130]), "x": noise(9, 150), **images}
+    assert agree(save(text, w=(150, 300)), feed).footprint.weight_bytes == 150 * 300 * 4
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "MaxPool<kernel_shape = [6], strides = [3]>",
+        "AveragePool<kernel_shape = [2], strides = [3], pads = [1, 1], ceil_mode = 1>",
+        "AveragePool<kernel_shape = [3], strides = [3], pads = [1, 1], ceil_mode = 1,"
+        " count_include_pad = 1>",
+    ],
+)
+def test_windows_that_pass_the_image(save, pool):
+    path = save(f"(float[1, 2, n] x) => (float y) {{ p = {pool}(x) y = Softsign(p) }}")
+    for size in (4, 5, 6):
+        agree(path, {"x": noise(1, 2, size)})
+
+
+def test_an_image_that_is_too_small_is_refused(save):
+    session = lowwater.Session(
+        save("(float[1, 1, n] x) => (float y) { y = Conv(x, w) }", w=(1, 1, 3))
+    )
+    with pytest.raises(ValueError, match=r"kernel \[3\] does not fit an image of \[2\]"):
+        session.run(None, {"x": noise(1, 1, 2)})
+
+
+def test_a_very_wide_sum_loads_quickly(save):
+    path = save(f"(float[4] x) => (float y) {{ y = Sum({', '.join(['x'] * 8000)}) }}")
+    started = time.process_time()
+    assert lowwater.Session(path).run(None, {"x": [1, 2, 0.5, 0]})[0].tolist() == [
+        8e3,
+        16e3,
+        4e3,
+        0,
+    ]
+    assert time.process_time() - started < 10
+
+
+SIZED = "(float[n, 512] x) => (float y) { h = MatMul(x, w) s = Softsign(h) y = MatMul(s, w) }"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process reads")
+def test_new_shapes_read_no_weights_and_take_bounded_memory(save):
+    path, process = save(SIZED, w=(512, 512)), psutil.Process()
+    session, peer = lowwater.Session(path, threads=2), onnxruntime.InferenceSession(path)
+    session.run(None, {"x": noise(1, 512)})
+    read = process.io_counters().read_chars
+    for rows in (7, 0, 300, 7, 1):
+        feed = {"x": noise(rows, 512)}
+        np.testing.assert_allclose(session.run(None, feed)[0], peer.run(None, feed)[0], atol=1e-5)
+    assert process.io_counters().read_chars - read < session.footprint.weight_bytes
+
+
+def test_only_recent_plans_are_kept(save):
+    session = lowwater.Session(save("(float[n] x) => (float y) { y = Softsign(x) }"), threads=1)
+
+    def is_planned_again(size):
+        """A fault before the run leaves the profile of the last run with that plan, if any."""
+        with pytest.raises(ValueError, match="int64"):
+            session.run(None, {"x": np.zeros(size, np.int64)})
+        return not any(step.seconds for step in session.profile())
+
+    for size in range(1, 300):
+        session.run(None, {"x": noise(size)})
+    assert not is_planned_again(280) and is_planned_again(1)
+
+
+def test_a_session_keeps_to_the_file_that_it_opened(save):
+    path, feed = save(SIZED, w=(512, 512)), {"x": noise(3, 512)}
+    [expected] = lowwater.Session(path).run(None, feed)
+    session = lowwater.Session(path)
+    path.unlink()
+    np.testing.assert_array_equal(session.run(None, feed)[0], expected)
+    session = lowwater.Session(save(SIZED, w=(512, 512)))
+    save(SIZED, other=(9,), w=(512, 512))
+    with pytest.raises(OSError, match="has been written to"):
+        session.run(None, feed)
+
+
+def test_threads_share_a_session_at_different_shapes(save):
+    session = lowwater.Session(save(SIZED, w=(512, 512)), threads=2, executor="parallel")
+    feeds = [{"x": noise(1 + seed % 5, 512, seed=seed)} for seed in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda feed: session.run(None, feed)[0], feeds))
+    for feed, result in zip(feeds, found, strict=True):
+        np.testing.assert_array_equal(result, session.run(None, feed)[0])
+
+
+FORKS = """
+import os, sys, numpy, psutil, lowwater
+sessions = [lowwater.Session(sys.argv[1], threads=threads) for threads in (3, 2)]
+feeds = [{"x": numpy.ones((rows, 512), "f")} for rows in (200, 201)]
+expected = [session.run(None, feeds[0])[0] for session in sessions]
+threads = psutil.Process().num_threads()
+sessions[0].run(None, {"x": feeds[0]["x"][:9]})
+assert psutil.Process().num_threads() <= threads + 1, "each plan has started threads"
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+while sessions:
+    session, result = sessions.pop(), expected.pop()
+    assert all(numpy.allclose(session.run(None, feed)[0][:200], result, atol=1e-5) for feed in feeds)
+    del session
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_process_can_use_and_drop_a_session(save):
+    subprocess.run([sys.executable, "-c", FORKS, save(SIZED, w=(512, 512))], check=True, timeout=60)
 
 
 def test_a_published_transformer_runs_natively():

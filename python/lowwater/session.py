@@ -45,8 +45,8 @@ class Session:
     """An ONNX model, with the interface of `onnxruntime.InferenceSession`.
 
     `executor` is "linear", "dataflow" or "parallel". `budget` bounds the arena: bytes, "8MiB",
-    "75%" or "min". Open dimensions that `dims` does not fix take their sizes from the inputs, and
-    the model is loaded again whenever those change.
+    "75%" or "min". Open dimensions that `dims` does not fix take their sizes from the inputs. Each
+    new set of sizes is planned once, and all share the weights and the arena.
     """
 
     def __init__(
@@ -70,9 +70,10 @@ class Session:
             onnxruntime=library_path(),
             **_goal(budget),
         )
-        self._inputs, self._outputs = (
-            [_port(*declared) for declared in ports] for ports in self._runtime.signature()
-        )
+        inputs, outputs = self._runtime.signature()
+        self._inputs = [_port(*declared) for declared in inputs]
+        self._outputs = [_port(*declared) for declared in outputs]
+        self._elements = {name: element for name, element, _ in inputs}
         # There is one arena, so runs take turns.
         self._lock = threading.Lock()
 
@@ -90,7 +91,9 @@ class Session:
         if unknown := [name for name in output_names or () if name not in names]:
             raise ValueError(f"output {unknown[0]!r} is not in the model, which has {names}")
         wanted = [names.index(name) for name in output_names or names]
-        inputs = [_encode(name, value) for name, value in input_feed.items()]
+        inputs = [
+            _encode(name, value, self._elements.get(name)) for name, value in input_feed.items()
+        ]
         with self._lock:
             outputs = self._runtime.run(inputs, wanted)
         return [np.frombuffer(data, element).reshape(shape) for element, shape, data in outputs]
@@ -124,8 +127,17 @@ def _port(name: str, element: str | None, shape: list[int | str] | None) -> Port
     return Port(name, element and f"tensor({_ONNX_NAMES.get(element, element)})", shape)
 
 
-def _encode(name: str, value: ArrayLike) -> tuple[str, str, tuple[int, ...], bytes]:
+def _encode(
+    name: str, value: ArrayLike, element: str | None
+) -> tuple[str, str, tuple[int, ...], bytes]:
     array = np.asarray(value)
+    # Python's numbers have no width of their own, so they take the model's.
+    if (
+        not hasattr(value, "dtype")
+        and element in np.sctypeDict
+        and np.can_cast(array.dtype, element, "same_kind")
+    ):
+        array = np.asarray(value, element)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
     return name, array.dtype.name, array.shape, array.tobytes()

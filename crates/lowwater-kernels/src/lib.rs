@@ -16,7 +16,7 @@ mod workers;
 
 pub use activation::Activation;
 pub use channelwise::{Channelwise, Combine};
-pub use product::{Factors, Packing, Product};
+pub use product::{Factors, Packing, Product, WeightOrder};
 pub use walk::{Walk, broadcast_strides, dense_strides, gather};
 pub use window::{Axis, Window};
 pub use workers::Workers;

@@ -25,12 +25,18 @@ pub struct Workers {
     board: Arc<Board>,
     helpers: Vec<JoinHandle<()>>,
     is_busy: AtomicBool,
+    process: u32,
 }
 
 impl Workers {
     /// Starts all but one of `threads`.
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut workers = Self { board: Arc::default(), helpers: vec![], is_busy: false.into() };
+        let mut workers = Self {
+            board: Arc::default(),
+            helpers: vec![],
+            is_busy: false.into(),
+            process: std::process::id(),
+        };
         let started = Arc::new(AtomicUsize::new(1));
         for _ in 1..threads {
             let (board, started) = (workers.board.clone(), started.clone());
@@ -49,6 +55,11 @@ impl Workers {
     /// How many threads there are, with the caller's.
     pub fn count(&self) -> usize {
         self.helpers.len() + 1
+    }
+
+    /// Whether this is a forked process's copy, which has none of the helpers.
+    pub fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
     }
 
     /// Calls `task` once for each number below `count`. A call within a task stays on its thread.
@@ -133,6 +144,10 @@ fn spin<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
 
 impl Drop for Workers {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            // Their handles may by now stand for other threads.
+            return self.helpers.drain(..).for_each(std::mem::forget);
+        }
         self.board.is_closed.store(true, SeqCst);
         for helper in self.helpers.drain(..) {
             helper.thread().unpark();

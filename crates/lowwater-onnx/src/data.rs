@@ -1,11 +1,11 @@
 //! Constant bytes, located but not read.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::TensorType;
+use crate::{ModelFile, TensorType};
 
 /// A tensor that the file holds.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Data {
     /// A range of the model's own file.
     Embedded {
         /// The model's file.
-        path: Arc<Path>,
+        file: Arc<ModelFile>,
         /// The first byte.
         offset: u64,
         /// How many bytes.
@@ -80,11 +80,13 @@ impl Data {
         }
         match self {
             Self::Memory(bytes) => target.copy_from_slice(&bytes[start..end]),
-            Self::Embedded { path, offset, .. } => {
-                read_file(path, offset + start as u64, target).map_err(|e| name_file(path, &e))?;
+            Self::Embedded { file, offset, .. } => {
+                file.read_at(offset + start as u64, target)
+                    .map_err(|e| name_file(file.path(), &e))?;
             }
             Self::External { folder, location, offset, .. } => confine(folder, location)
-                .and_then(|path| read_file(&path, offset.saturating_add(start as u64), target))
+                .and_then(File::open)
+                .and_then(|file| read_range(&file, offset.saturating_add(start as u64), target))
                 .map_err(|error| name_file(&folder.join(location), &error))?,
             Self::Sparse { starts, values, .. } => {
                 target.fill(0);
@@ -113,14 +115,17 @@ fn confine(folder: &Path, location: &Path) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-fn read_file(path: &Path, offset: u64, target: &mut [u8]) -> io::Result<()> {
-    let mut file = File::open(path)?;
+pub(crate) fn read_range(file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {
     let (needed, size) = (offset.saturating_add(target.len() as u64), file.metadata()?.len());
     if needed > size {
         return Err(io::Error::other(format!("has {size} bytes, but a tensor ends at {needed}")));
     }
-    file.seek(SeekFrom::Start(offset))?;
-    file.read_exact(target)
+    // Forked processes share a file's cursor, so it must not be used where there is fork.
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_exact_at(file, target, offset);
+    #[cfg(not(unix))]
+    io::Seek::seek(&mut &*file, io::SeekFrom::Start(offset))
+        .and_then(|_| io::Read::read_exact(&mut &*file, target))
 }
 
 fn name_file(path: &Path, error: &io::Error) -> io::Error {

@@ -6,6 +6,7 @@
 mod attribute;
 mod data;
 mod error;
+mod file;
 mod fold;
 mod infer;
 mod lower;
@@ -18,6 +19,7 @@ mod types;
 pub use attribute::{Attribute, AttributeValue};
 pub use data::{Data, Tensor};
 pub use error::OnnxError;
+pub use file::ModelFile;
 pub use infer::window::WindowAxis;
 pub use lower::Lowering;
 pub use model::{Body, Dims, Model, Node, Value, ValueId};

@@ -2,15 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use index_vec::IndexVec;
-use memmap2::Mmap;
 
-use crate::proto::{self, ModelProto, Source};
-use crate::{Attribute, Data, OnnxError, TensorType, resolve};
+use crate::proto::{self, Source};
+use crate::{Attribute, Data, ModelFile, OnnxError, TensorType, resolve};
 
 /// Sizes for named dimensions. An unnamed one goes by its tensor and axis, as in `x[0]`.
 pub type Dims = BTreeMap<String, u64>;
@@ -85,33 +82,13 @@ pub struct Body {
 impl Model {
     /// Reads the model at `path`, and none of its weights.
     pub fn open(path: impl AsRef<Path>, dims: &Dims) -> Result<Self, OnnxError> {
-        with_proto(path.as_ref(), |proto| resolve::model(proto, dims))
+        ModelFile::open(path)?.model(dims)
     }
 
     /// Reads a model from memory, and copies its weights. External ones are sought in `folder`.
     pub fn from_bytes(bytes: &[u8], folder: &Path, dims: &Dims) -> Result<Self, OnnxError> {
-        resolve::model(&proto::model(&Source { bytes, path: None, folder: folder.into() })?, dims)
+        resolve::model(&proto::model(&Source { bytes, file: None, folder: folder.into() })?, dims)
     }
-}
-
-/// Parses the file at `path`, for as long as `read` runs.
-pub(crate) fn with_proto<T>(
-    path: &Path,
-    read: impl FnOnce(&ModelProto) -> Result<T, OnnxError>,
-) -> Result<T, OnnxError> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().unwrap_or(&path);
-    let mut file = File::open(&path)?;
-    if !file.metadata()?.is_file() {
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes)?;
-        return read(&proto::model(&Source { bytes: &bytes, path: None, folder: folder.into() })?);
-    }
-    // SAFETY: the map is only read, and only during this call. As with any mapped file,
-    // another process must not change it meanwhile.
-    let map = unsafe { Mmap::map(&file)? };
-    let source = Source { bytes: &map, path: Some(path.as_path().into()), folder: folder.into() };
-    read(&proto::model(&source)?)
 }
 
 impl Node {

@@ -1,7 +1,6 @@
 //! A model's inputs and outputs as the file declares them, before any dimension has a size.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use crate::proto::{Declared, ModelProto};
 use crate::resolve::size_or_name;
@@ -37,12 +36,7 @@ pub enum Extent {
 }
 
 impl Signature {
-    /// Reads the declarations of the model at `path`.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, OnnxError> {
-        crate::model::with_proto(path.as_ref(), |proto| Ok(Self::of(proto)))
-    }
-
-    fn of(ModelProto { graph, .. }: &ModelProto) -> Self {
+    pub(crate) fn of(ModelProto { graph, .. }: &ModelProto) -> Self {
         let initialized: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
         let inputs = graph.inputs.iter().filter(|input| !initialized.contains(&input.name));
         Self {

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use lowwater::deploy::DeployError;
 use lowwater::{Goal, Options};
-use lowwater_onnx::{Dims, ElementType, Extent, Model, OnnxError, Port, Signature, TensorType};
-use lowwater_runtime::{Executor, RuntimeError, Session, Settings};
+use lowwater_onnx::{Dims, ElementType, Extent, ModelFile, OnnxError, Port, Signature, TensorType};
+use lowwater_runtime::{Executor, Resizable, RuntimeError, Session, Settings};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 
-use crate::{bad_input, goal};
+use crate::{bad_input, goal, interruptible};
 
 pyo3::import_exception!(lowwater.errors, BudgetError);
 
@@ -20,7 +20,7 @@ type Input<'py> = (String, String, Vec<usize>, Bound<'py, PyBytes>);
 type Output<'py> = (String, Vec<usize>, Bound<'py, PyByteArray>);
 type Declared = (String, Option<String>, Option<Vec<Py<PyAny>>>);
 
-/// A model's file, and a session for the sizes that it last had.
+/// A model's file, and its session at any sizes.
 #[pyclass]
 pub struct Runtime {
     path: PathBuf,
@@ -30,7 +30,7 @@ pub struct Runtime {
     threads: Option<NonZeroUsize>,
     goal: Goal,
     onnxruntime: Option<PathBuf>,
-    loaded: Option<(Dims, Session)>,
+    sessions: Resizable,
 }
 
 #[pymethods]
@@ -51,16 +51,16 @@ impl Runtime {
     ) -> PyResult<Self> {
         let (executor, goal) =
             (executor.parse().map_err(bad_input)?, goal(budget, percent, least)?);
-        // Later loads must find the same file, wherever the process has moved to.
-        let path = std::path::absolute(path)?;
-        let signature = Signature::open(&path).map_err(|error| raise(&path, error.into()))?;
+        let file = ModelFile::open(&path).map_err(|error| raise(&path, error.into()))?;
+        let signature = file.signature().map_err(|error| raise(&path, error.into()))?;
+        let sessions = Resizable::new(file);
         let extents = signature.inputs.iter().flat_map(|input| input.shape.iter().flatten());
         let is_sized = extents.into_iter().all(|extent| match extent {
             Extent::Fixed(_) => true,
             Extent::Open(name) => dims.contains_key(name),
         });
         let mut runtime =
-            Self { path, signature, dims, executor, threads, goal, onnxruntime, loaded: None };
+            Self { path, signature, dims, executor, threads, goal, onnxruntime, sessions };
         if is_sized {
             runtime.load(py, runtime.dims.clone())?;
         }
@@ -116,33 +116,35 @@ impl Runtime {
 
     /// The bytes of the arena, of the weights and of ONNX Runtime, once there is a plan.
     fn footprint(&self) -> Option<(u64, u64, Option<u64>)> {
-        let footprint = self.loaded.as_ref()?.1.footprint();
+        let footprint = self.sessions.current()?.footprint();
         Some((footprint.arena_bytes, footprint.weight_bytes, footprint.onnxruntime_bytes))
     }
 
     /// The name, kind, back end and seconds of each step.
     fn profile(&self) -> Vec<(&str, &str, &str, f64)> {
-        let steps = self.loaded.iter().flat_map(|(_, session)| session.profile());
+        let steps = self.sessions.current().into_iter().flat_map(Session::profile);
         steps.map(|step| (step.name, step.kind, step.backend, step.time.as_secs_f64())).collect()
     }
 }
 
 impl Runtime {
     fn load(&mut self, py: Python, dims: Dims) -> PyResult<&mut Session> {
-        // The old session goes first, so that the weights are never held twice.
-        if let Some(same) = self.loaded.take().filter(|(old, _)| *old == dims) {
-            return Ok(&mut self.loaded.insert(same).1);
-        }
         let settings = Settings {
             executor: self.executor,
             threads: self.threads,
             planning: Options::new(self.goal),
             onnxruntime: self.onnxruntime.clone(),
         };
-        let path = &self.path;
-        let session = py.detach(|| Session::new(Model::open(path, &dims)?, &settings));
-        let session = session.map_err(|error| raise(path, error))?;
-        Ok(&mut self.loaded.insert((dims, session)).1)
+        let sessions = &mut self.sessions;
+        let session = if sessions.knows(&dims) {
+            sessions.resize(dims, &settings)
+        } else {
+            interruptible::run(py, None, move |cancel, _| {
+                let planning = Options { cancel: Some(cancel), ..settings.planning };
+                sessions.resize(dims, &Settings { planning, ..settings })
+            })?
+        };
+        session.map_err(|error| raise(&self.path, error))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a back end provides.
 
+use std::collections::HashMap;
+
 use lowwater_kernels::{Packing, Workers};
 use lowwater_onnx::{Model, Node, ValueId};
 
@@ -14,6 +16,9 @@ pub(crate) trait Backend {
     /// Whether it can run a node of the file.
     fn accepts(&self, model: &Model, node: &Node) -> Result<(), String>;
 
+    /// Whether its kernels cope with the parts of a concatenation or a split lying in the whole.
+    fn has_sub_tensors(&self) -> bool;
+
     /// Turns a segment into the operators that will run, in its own layout. `results` are read
     /// elsewhere, and like the segment's inputs they keep the file's layout.
     fn lower(
@@ -23,9 +28,13 @@ pub(crate) trait Backend {
         results: &[ValueId],
     ) -> Result<Vec<Node>, String>;
 
-    /// The kernel of one of those operators.
-    fn kernel(&self, model: &Model, node: &Node) -> Result<Kernel, String>;
+    /// The kernel of one of those operators. It reads a constant in `shared` as that says, if it
+    /// can, and it always can if that is the file's order.
+    fn kernel(&self, model: &Model, node: &Node, shared: &Orders) -> Result<Kernel, String>;
 }
+
+/// How some constants are held. `None` is the file's order.
+pub(crate) type Orders = HashMap<ValueId, Option<Packing>>;
 
 type Run = dyn Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync;
 
@@ -55,6 +64,11 @@ impl Kernel {
     ) -> Self {
         let run = Box::new(run);
         Self { run, in_place: &[], packed: None, workspace_bytes: 0, own_bytes: None }
+    }
+
+    /// How it needs the constant at an input's `position`.
+    pub fn packing(&self, position: usize) -> Option<Packing> {
+        self.packed.filter(|packed| packed.0 == position).map(|packed| packed.1)
     }
 
     pub fn in_place(self, in_place: &'static [usize]) -> Self {

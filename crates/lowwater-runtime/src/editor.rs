@@ -1,6 +1,6 @@
 //! Adds values and nodes to a model, under names that are new.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use lowwater_onnx::{
     Attribute, AttributeValue, Data, ElementType, Model, Node, TensorType, Value, ValueId,
@@ -11,13 +11,15 @@ const OPSET: i64 = 18;
 
 pub(crate) struct Editor {
     pub model: Model,
-    names: HashSet<String>,
+    /// Each name in use, and how often it has been asked for.
+    names: HashMap<String, usize>,
 }
 
 impl Editor {
     pub fn new(model: Model) -> Self {
         let values = model.values.iter().map(|value| &value.name);
-        let names = values.chain(model.nodes.iter().map(|node| &node.name)).cloned().collect();
+        let names = values.chain(model.nodes.iter().map(|node| &node.name));
+        let names = names.map(|name| (name.clone(), 1)).collect();
         Self { model, names }
     }
 
@@ -26,9 +28,11 @@ impl Editor {
     }
 
     fn claim(&mut self, mut name: String) -> String {
-        while !self.names.insert(name.clone()) {
-            name.push('\'');
+        while let Some(uses) = self.names.get_mut(&name) {
+            *uses += 1;
+            name = format!("{name}#{uses}");
         }
+        self.names.insert(name.clone(), 1);
         name
     }
 

@@ -12,9 +12,11 @@ mod native;
 mod onnxruntime;
 mod partition;
 mod program;
+mod resizable;
 mod session;
 mod weights;
 
 pub use error::RuntimeError;
 pub use execute::Executor;
+pub use resizable::Resizable;
 pub use session::{Footprint, Output, Session, Settings, StepTime};

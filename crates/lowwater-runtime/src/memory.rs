@@ -3,11 +3,13 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
+use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use memmap2::MmapMut;
 
 use crate::RuntimeError;
+use crate::weights::Constant;
 
 /// A cache line, and the widest vector.
 pub(crate) const ALIGNMENT: usize = 64;
@@ -23,7 +25,8 @@ pub(crate) fn reserve(bytes: usize, purpose: &str) -> Result<MmapMut, RuntimeErr
 #[derive(Clone, Debug)]
 pub(crate) enum Place {
     Arena(Range<usize>),
-    Weights(Range<usize>),
+    /// A position among the program's constants.
+    Weights(usize),
 }
 
 /// Where a step's tensors are, by the node's positions.
@@ -63,7 +66,7 @@ impl Places {
 pub(crate) struct Memory<'a> {
     arena: *mut u8,
     arena_bytes: usize,
-    weights: &'a [u8],
+    weights: &'a [Arc<Constant>],
     borrow: PhantomData<&'a mut [u8]>,
 }
 
@@ -71,7 +74,7 @@ pub(crate) struct Memory<'a> {
 unsafe impl Sync for Memory<'_> {}
 
 impl<'a> Memory<'a> {
-    pub fn new(arena: &'a mut [u8], weights: &'a [u8]) -> Self {
+    pub fn new(arena: &'a mut [u8], weights: &'a [Arc<Constant>]) -> Self {
         Self { arena: arena.as_mut_ptr(), arena_bytes: arena.len(), weights, borrow: PhantomData }
     }
 
@@ -109,7 +112,7 @@ impl<'a> Operands<'a> {
 
     pub fn optional<T: Pod>(&self, position: usize) -> Option<&'a [T]> {
         Some(cast_slice(match self.place(position)? {
-            Place::Weights(range) => &self.memory.weights[range.clone()],
+            &Place::Weights(number) => &self.memory.weights[number],
             Place::Arena(range) => {
                 assert!(!self.places.writes().any(|written| overlap(written, range)));
                 // SAFETY: it is in bounds, and neither this step nor one beside it writes there.
@@ -146,7 +149,9 @@ impl<'a> Operands<'a> {
     pub fn copy(&mut self, input: (usize, usize), output: (usize, usize), bytes: usize) {
         let (source, room) = match self.place(input.0).expect("a kernel copies inputs it has") {
             Place::Arena(range) => (self.memory.start(range).cast_const(), range.len()),
-            Place::Weights(range) => (self.memory.weights[range.clone()].as_ptr(), range.len()),
+            &Place::Weights(at) => {
+                (self.memory.weights[at].as_ptr(), self.memory.weights[at].len())
+            }
         };
         let target = self.target(output.0);
         assert!(input.1 + bytes <= room && output.1 + bytes <= target.len());

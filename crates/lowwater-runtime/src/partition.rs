@@ -4,12 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use lowwater::graph::OpId;
 use lowwater::segment::{self, Rules, Support};
+use lowwater_kernels::Packing;
 use lowwater_onnx::{Lowering, Model, Node, ValueId};
 
 use crate::RuntimeError;
-use crate::backend::Backend;
+use crate::backend::{Backend, Orders};
 use crate::editor::Editor;
 use crate::program::Operator;
+use crate::weights::Identities;
 
 /// A model whose every node has a kernel.
 pub(crate) struct Lowered {
@@ -18,6 +20,7 @@ pub(crate) struct Lowered {
     pub operators: Vec<Operator>,
     /// The pool of each tensor that is not in the host's, by name.
     pub pools: HashMap<String, &'static str>,
+    pub identities: Identities,
 }
 
 /// `host` runs all that it accepts, and `guest` runs segments of the rest.
@@ -66,20 +69,58 @@ pub(crate) fn lower(
     editor.model.nodes = host.lower(&mut editor, nodes, &results).map_err(refusal(host))?;
 
     let model = editor.model;
-    let operator = |node: &Node| {
+    let operator = |node: &Node, shared: &Orders| {
         let backend = if guests.contains(&node.name) { guest } else { host };
-        let kernel = backend.kernel(&model, node);
+        let kernel = backend.kernel(&model, node, shared);
         let kernel = kernel.map_err(|cause| RuntimeError::unsupported(&model, node, cause))?;
         Ok(Operator {
             name: node.name.clone(),
             kind: node.op_type.clone(),
             backend: backend.name(),
+            has_sub_tensors: backend.has_sub_tensors(),
             kernel,
         })
     };
-    let operators = model.nodes.iter().map(operator).collect::<Result<_, RuntimeError>>()?;
+    let operators = model.nodes.iter().map(|node| operator(node, &Orders::new()));
+    let mut operators = operators.collect::<Result<Vec<_>, RuntimeError>>()?;
+
+    // A weight is held once: as its first product wants it, or failing that as the file has it.
+    let (identities, mut shared) = (Identities::new(&model), Orders::new());
+    for may_pack in [true, false] {
+        let disputed = disputed(&model, &operators, &identities);
+        shared.extend(disputed.iter().map(|(&id, &packing)| (id, may_pack.then_some(packing))));
+        for (node, old) in model.nodes.iter().zip(&mut operators) {
+            if node.reads().any(|id| disputed.contains_key(&id)) {
+                *old = operator(node, &shared)?;
+            }
+        }
+    }
     let pools = tensors.iter().map(|&id| (model.values[id].name.clone(), guest.name())).collect();
-    Ok(Lowered { model, operators, pools })
+    Ok(Lowered { model, operators, pools, identities })
+}
+
+/// The constants that are wanted in several orders, each with the first packing among those.
+fn disputed(
+    model: &Model,
+    operators: &[Operator],
+    identities: &Identities,
+) -> HashMap<ValueId, Packing> {
+    let inputs = model.nodes.iter().zip(operators).flat_map(|(node, operator)| {
+        let inputs = node.inputs.iter().enumerate();
+        inputs.filter_map(|(position, &id)| Some((id?, operator.kernel.packing(position))))
+    });
+    let mut wishes: HashMap<_, Vec<_>> = HashMap::new();
+    for (id, packing) in inputs.chain(model.outputs.iter().map(|&(_, id)| (id, None))) {
+        if let Some(identity) = identities.of(id) {
+            wishes.entry(identity).or_default().push((id, packing));
+        }
+    }
+    let split = wishes.values().filter(|all| all.iter().any(|wish| wish.1 != all[0].1));
+    let settled = split.flat_map(|all| {
+        let first = all.iter().find_map(|wish| wish.1).expect("one of two orders is a packing");
+        all.iter().map(move |&(id, _)| (id, first))
+    });
+    settled.collect()
 }
 
 /// The guest's segments and the host's single nodes, in a valid order.

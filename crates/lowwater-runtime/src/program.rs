@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use lowwater::deploy::{Placed, deploy};
 use lowwater::graph::{Graph, GraphSpec};
@@ -9,17 +10,18 @@ use lowwater::plan::Placement;
 use lowwater_kernels::Packing;
 use lowwater_onnx::{Lowering, Model, Node, OnnxError, TensorType, ValueId};
 
-use crate::RuntimeError;
 use crate::backend::Kernel;
 use crate::memory::{ALIGNMENT, Place, Places};
 use crate::partition::Lowered;
-use crate::weights::Weights;
+use crate::weights::{Constant, Identities, Needs, Weights};
+use crate::{Footprint, RuntimeError};
 
 /// A node of the lowered model. It runs once for each of its steps.
 pub(crate) struct Operator {
     pub name: String,
     pub kind: String,
     pub backend: &'static str,
+    pub has_sub_tensors: bool,
     pub kernel: Kernel,
 }
 
@@ -41,16 +43,23 @@ pub(crate) struct Program {
     pub steps: Vec<Step>,
     pub inputs: Vec<Port<Range<usize>>>,
     pub outputs: Vec<Port<Place>>,
+    pub constants: Vec<Arc<Constant>>,
     pub arena_bytes: usize,
     pub repeats: usize,
 }
 
 impl Program {
     pub fn new(
-        Lowered { model, operators, pools }: Lowered,
+        Lowered { model, operators, pools, identities }: Lowered,
+        weights: &mut Weights,
         options: &lowwater::Options,
-    ) -> Result<(Self, memmap2::MmapMut), RuntimeError> {
-        let lowering = Lowering { in_place: false, alignment: ALIGNMENT as u64, ..<_>::default() };
+    ) -> Result<Self, RuntimeError> {
+        let lowering = Lowering {
+            in_place: false,
+            constant_outputs: false,
+            alignment: ALIGNMENT as u64,
+            ..<_>::default()
+        };
         let mut spec = model.to_spec(lowering)?;
         let owners = owners(&model, &spec);
         describe_kernels(&mut spec, &model, &operators, &owners);
@@ -60,7 +69,7 @@ impl Program {
         let graph = Graph::new(spec).map_err(OnnxError::from)?;
         let placed = deploy(&graph, options)?.placed;
 
-        let mut binder = Binder::new(&model, owners, &placed);
+        let mut binder = Binder::new(&model, &identities, owners, &placed);
         let port = |name: &str, id: ValueId| (name.to_string(), model.values[id].ty.clone());
         let inputs = model.inputs.iter().map(|&id| {
             let (name, ty) = port(&model.values[id].name, id);
@@ -84,10 +93,22 @@ impl Program {
             Port { name, ty, place: binder.read(*id, None) }
         });
         let outputs = outputs.collect();
-        let Binder { weights, arena_bytes, .. } = binder;
+        let (needs, arena_bytes) = binder.finish();
         let repeats = placed.schedule.len() - operators.len();
-        let program = Self { operators, steps, inputs, outputs, arena_bytes, repeats };
-        Ok((program, weights.read(model)?))
+        // The weights can then take the memory that planning used.
+        drop((graph, placed, identities));
+        let constants = weights.supply(needs, model)?;
+        Ok(Self { operators, steps, inputs, outputs, constants, arena_bytes, repeats })
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let meters = self.operators.iter().filter_map(|op| op.kernel.own_bytes.as_ref());
+        let peaks = meters.map(|meter| meter());
+        Footprint {
+            arena_bytes: self.arena_bytes as u64,
+            weight_bytes: self.constants.iter().map(|constant| constant.len() as u64).sum(),
+            onnxruntime_bytes: peaks.reduce(|sum, peak| Some(sum? + peak?)).flatten(),
+        }
     }
 }
 
@@ -100,13 +121,14 @@ fn owners(model: &Model, spec: &GraphSpec) -> Owners {
     views.map(|(view, parent)| (ids[view], ids[parent])).collect()
 }
 
-/// Tells the planner of each kernel's workspace, and of the inputs that it may overwrite.
+/// Tells the planner of each kernel's workspace, and of the inputs that it may lie over.
 fn describe_kernels(spec: &mut GraphSpec, model: &Model, operators: &[Operator], owners: &Owners) {
-    let mut reuses = HashMap::new();
-    for ((op, node), Operator { kernel, .. }) in
+    let (mut reuses, mut whole) = (HashMap::new(), HashSet::new());
+    for ((op, node), Operator { kernel, has_sub_tensors, .. }) in
         spec.ops.iter_mut().zip(&model.nodes).zip(operators)
     {
         op.workspace = kernel.workspace_bytes.next_multiple_of(ALIGNMENT) as u64;
+        whole.extend(op.writes.iter().filter(|_| !has_sub_tensors).cloned());
         let Some(output) = node.output(0).filter(|id| !owners.contains_key(id)) else { continue };
         let owner = |position| node.input(position).map(|id| *owners.get(&id).unwrap_or(&id));
         let others = (0..node.inputs.len()).filter(|position| !kernel.in_place.contains(position));
@@ -120,22 +142,31 @@ fn describe_kernels(spec: &mut GraphSpec, model: &Model, operators: &[Operator],
     }
     for tensor in &mut spec.tensors {
         tensor.reuses = reuses.remove(&tensor.name).unwrap_or_default();
+        if whole.contains(&tensor.name) {
+            (tensor.contains, tensor.inside) = Default::default();
+        }
     }
 }
 
 /// Follows the schedule, and knows where the latest copy of each value is.
 struct Binder<'a> {
     model: &'a Model,
+    identities: &'a Identities,
     owners: Owners,
     /// By step and tensor, with the pools laid end to end.
     planned: HashMap<(Option<usize>, Option<&'a str>), Range<usize>>,
     latest: HashMap<ValueId, Range<usize>>,
-    weights: Weights,
+    needs: Needs,
     arena_bytes: usize,
 }
 
 impl<'a> Binder<'a> {
-    fn new(model: &'a Model, owners: Owners, placed: &'a Placed) -> Self {
+    fn new(
+        model: &'a Model,
+        identities: &'a Identities,
+        owners: Owners,
+        placed: &'a Placed,
+    ) -> Self {
         let mut placements: Vec<_> = placed.plan.placements.iter().flatten().collect();
         placements.sort_by_key(|placement| &placement.pool);
         let (mut planned, mut arena_bytes) = (HashMap::new(), 0usize);
@@ -147,15 +178,18 @@ impl<'a> Binder<'a> {
                 planned.insert((*step, tensor.as_deref()), range);
             }
         }
-        let (latest, weights) = Default::default();
-        Self { model, owners, planned, latest, weights, arena_bytes }
+        let (latest, needs) = Default::default();
+        Self { model, identities, owners, planned, latest, needs, arena_bytes }
+    }
+
+    fn finish(self) -> (Needs, usize) {
+        (self.needs, self.arena_bytes)
     }
 
     fn step(&mut self, step: usize, node: &Node, kernel: &Kernel) -> Places {
-        let packing = |position| kernel.packed.filter(|packed| packed.0 == position).map(|p| p.1);
         let inputs = node.inputs.iter().enumerate();
         Places {
-            inputs: inputs.map(|(at, id)| id.map(|id| self.read(id, packing(at)))).collect(),
+            inputs: inputs.map(|(at, id)| id.map(|id| self.read(id, kernel.packing(at)))).collect(),
             outputs: node
                 .outputs
                 .iter()
@@ -167,8 +201,10 @@ impl<'a> Binder<'a> {
 
     fn read(&mut self, id: ValueId, packing: Option<Packing>) -> Place {
         let id = *self.owners.get(&id).unwrap_or(&id);
-        match &self.model.values[id].constant {
-            Some(data) => Place::Weights(self.weights.place(id, data, packing)),
+        match self.model.values[id].constant.as_ref().zip(self.identities.of(id)) {
+            Some((data, identity)) => {
+                Place::Weights(self.needs.number(id, data, (identity.clone(), packing)))
+            }
             None => Place::Arena(self.latest[&id].clone()),
         }
     }
@@ -179,5 +215,64 @@ impl<'a> Binder<'a> {
         let range = self.planned.get(&(step, Some(&value.name))).cloned().unwrap_or_default();
         self.latest.insert(id, range.clone());
         range
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lowwater_onnx::{Attribute, AttributeValue, ElementType, Value};
+
+    use super::*;
+    use crate::backend::{Backend, Orders};
+    use crate::editor::Editor;
+    use crate::native::Native;
+
+    /// The native back end, but for its sub-tensors.
+    struct Apart;
+
+    impl Backend for Apart {
+        fn name(&self) -> &'static str {
+            "apart"
+        }
+
+        fn accepts(&self, model: &Model, node: &Node) -> Result<(), String> {
+            Native.accepts(model, node)
+        }
+
+        fn has_sub_tensors(&self) -> bool {
+            false
+        }
+
+        fn lower(
+            &self,
+            editor: &mut Editor,
+            nodes: Vec<Node>,
+            results: &[ValueId],
+        ) -> Result<Vec<Node>, String> {
+            Native.lower(editor, nodes, results)
+        }
+
+        fn kernel(&self, model: &Model, node: &Node, shared: &Orders) -> Result<Kernel, String> {
+            Native.kernel(model, node, shared)
+        }
+    }
+
+    #[test]
+    fn parts_lie_in_the_whole_only_if_the_back_end_allows() {
+        let mut model = Model::default();
+        let [a, b, y] = [("a", 16), ("b", 16), ("y", 32)].map(|(name, size)| {
+            let ty = TensorType { element: ElementType::Float32, shape: vec![size] };
+            model.values.push(Value { name: name.into(), ty, constant: None })
+        });
+        let attributes = vec![Attribute { name: "axis".into(), value: AttributeValue::Int(0) }];
+        let mut editor = Editor::new(model);
+        let nodes = vec![Node { attributes, ..editor.node("Concat", &[a, b], y) }];
+        let model =
+            Model { nodes, inputs: vec![a, b], outputs: vec![("y".into(), y)], ..editor.model };
+        let arena_bytes = |backend: &dyn Backend| {
+            let lowered = crate::partition::lower(model.clone(), backend, backend).unwrap();
+            Program::new(lowered, &mut Weights::default(), &<_>::default()).unwrap().arena_bytes
+        };
+        assert_eq!([arena_bytes(&Native), arena_bytes(&Apart)], [128, 256]);
     }
 }

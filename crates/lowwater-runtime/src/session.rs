@@ -13,6 +13,7 @@ use crate::memory::{Place, reserve};
 use crate::native::Native;
 use crate::onnxruntime::OnnxRuntime;
 use crate::program::Program;
+use crate::weights::Weights;
 use crate::{Executor, RuntimeError, partition};
 
 /// More threads than this are a mistake on any machine.
@@ -67,40 +68,83 @@ pub struct StepTime<'a> {
     pub time: Duration,
 }
 
+/// The part of a session that depends on the inputs' shapes.
+pub(crate) struct Planned {
+    pub program: Program,
+    engine: Engine,
+}
+
+impl Planned {
+    pub fn new(
+        model: Model,
+        weights: &mut Weights,
+        settings: &Settings,
+        threads: usize,
+    ) -> Result<Self, RuntimeError> {
+        let second = OnnxRuntime::new(settings.onnxruntime.clone(), threads);
+        let lowered = partition::lower(model, &Native, &second)?;
+        let program = Program::new(lowered, weights, &settings.planning)?;
+        Ok(Self { engine: Engine::new(&program, settings.executor, threads), program })
+    }
+}
+
 /// A planned model, with its weights, its arena and its threads.
 pub struct Session {
-    program: Program,
-    weights: MmapMut,
+    planned: Planned,
+    weights: Weights,
     arena: MmapMut,
-    engine: Engine,
+    workers: Workers,
     is_set: Vec<bool>,
+}
+
+fn start_threads(threads: usize) -> Result<Workers, RuntimeError> {
+    let too_many = || Err(std::io::Error::other(format!("the most is {MAX_THREADS}")));
+    let workers = if threads > MAX_THREADS { too_many() } else { Workers::new(threads) };
+    let action = format!("start {threads} threads");
+    workers.map_err(|cause| RuntimeError::System { action, cause })
 }
 
 impl Session {
     /// Plans `model` and reads its weights.
     pub fn new(model: Model, settings: &Settings) -> Result<Self, RuntimeError> {
         let cores = || std::thread::available_parallelism().ok();
-        let threads = settings.threads.or_else(cores).map_or(1, usize::from);
-        let too_many = || Err(std::io::Error::other(format!("the most is {MAX_THREADS}")));
-        let workers = if threads > MAX_THREADS { too_many() } else { Workers::new(threads) };
-        let action = format!("start {threads} threads");
-        let workers = workers.map_err(|cause| RuntimeError::System { action, cause })?;
-
-        let second = OnnxRuntime::new(settings.onnxruntime.clone(), threads);
-        let lowered = partition::lower(model, &Native, &second)?;
-        let (program, weights) = Program::new(lowered, &settings.planning)?;
+        let workers = start_threads(settings.threads.or_else(cores).map_or(1, usize::from))?;
+        let mut weights = Weights::default();
+        let planned = Planned::new(model, &mut weights, settings, workers.count())?;
         Ok(Self {
-            arena: reserve(program.arena_bytes, "the arena")?,
-            engine: Engine::new(&program, settings.executor, workers),
-            is_set: vec![false; program.inputs.len()],
-            program,
+            arena: reserve(planned.program.arena_bytes, "the arena")?,
+            is_set: vec![false; planned.program.inputs.len()],
+            planned,
             weights,
+            workers,
         })
+    }
+
+    /// Plans the same file at other sizes, with the weights that are here already.
+    pub(crate) fn plan(
+        &mut self,
+        model: Model,
+        settings: &Settings,
+    ) -> Result<Planned, RuntimeError> {
+        Planned::new(model, &mut self.weights, settings, self.workers.count())
+    }
+
+    pub(crate) fn program(&self) -> &Program {
+        &self.planned.program
+    }
+
+    /// Takes up another plan, and returns the one that it had. The arena only grows.
+    pub(crate) fn switch_to(&mut self, planned: Planned) -> Result<Planned, RuntimeError> {
+        if planned.program.arena_bytes > self.arena.len() {
+            self.arena = reserve(planned.program.arena_bytes, "the arena")?;
+        }
+        self.is_set.fill(false);
+        Ok(std::mem::replace(&mut self.planned, planned))
     }
 
     /// The name and type of each input.
     pub fn inputs(&self) -> impl Iterator<Item = (&str, &TensorType)> {
-        self.program.inputs.iter().map(|port| (port.name.as_str(), &port.ty))
+        self.planned.program.inputs.iter().map(|port| (port.name.as_str(), &port.ty))
     }
 
     /// Copies an input into the arena. A run may overwrite it, so every run needs every input.
@@ -115,7 +159,7 @@ impl Session {
             let names: Vec<_> = self.inputs().map(|input| input.0).collect();
             return refuse(format!("is not in the model, whose inputs are {names:?}"));
         };
-        let port = &self.program.inputs[index];
+        let port = &self.planned.program.inputs[index];
         if *ty != port.ty {
             return refuse(format!("is {ty}, but the model takes {}", port.ty));
         }
@@ -135,11 +179,14 @@ impl Session {
             return Err(RuntimeError::Input { name: name.into(), cause });
         }
         self.is_set.fill(false);
-        self.engine.run(&self.program, &mut self.arena, &self.weights)?;
-        Ok(self.program.outputs.iter().map(|port| {
+        if self.workers.is_inherited() {
+            self.workers = start_threads(self.workers.count())?;
+        }
+        self.planned.engine.run(&self.planned.program, &mut self.arena, &self.workers)?;
+        Ok(self.planned.program.outputs.iter().map(|port| {
             let bytes = match port.place.clone() {
                 Place::Arena(range) => &self.arena[range],
-                Place::Weights(range) => &self.weights[range],
+                Place::Weights(number) => &self.planned.program.constants[number][..],
             };
             Output { name: &port.name, ty: &port.ty, bytes }
         }))
@@ -147,26 +194,20 @@ impl Session {
 
     /// The steps, in the plan's order.
     pub fn profile(&self) -> impl Iterator<Item = StepTime<'_>> {
-        self.program.steps.iter().enumerate().map(|(index, step)| {
-            let operator = &self.program.operators[step.operator];
-            let (backend, time) = (operator.backend, self.engine.time_of(index));
+        self.planned.program.steps.iter().enumerate().map(|(index, step)| {
+            let operator = &self.planned.program.operators[step.operator];
+            let (backend, time) = (operator.backend, self.planned.engine.time_of(index));
             StepTime { name: &operator.name, kind: &operator.kind, backend, time }
         })
     }
 
     /// How many steps are recomputations.
     pub fn repeats(&self) -> usize {
-        self.program.repeats
+        self.planned.program.repeats
     }
 
     /// The memory that it holds.
     pub fn footprint(&self) -> Footprint {
-        let meters = self.program.operators.iter().filter_map(|op| op.kernel.own_bytes.as_ref());
-        let peaks = meters.map(|meter| meter());
-        Footprint {
-            arena_bytes: self.program.arena_bytes as u64,
-            weight_bytes: self.weights.len() as u64,
-            onnxruntime_bytes: peaks.reduce(|sum, peak| Some(sum? + peak?)).flatten(),
-        }
+        self.planned.program.footprint()
     }
 }

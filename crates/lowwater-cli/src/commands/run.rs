@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use lowwater::deploy::DeployError;
 use lowwater::{Goal, Options};
-use lowwater_onnx::Signature;
+use lowwater_onnx::ModelFile;
 use lowwater_runtime::{Executor, RuntimeError, Session, Settings};
 use serde_json::{Value, json};
 
@@ -98,7 +98,8 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 /// A session with its inputs set, or nothing if the budget is refused.
 fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, BadInput> {
     let path = &arguments.model;
-    let signature = Signature::open(path).map_err(|error| BadInput::in_file(path, error))?;
+    let signature = ModelFile::open(path).and_then(|file| file.signature());
+    let signature = signature.map_err(|error| BadInput::in_file(path, error))?;
     let inputs = arguments.inputs.iter().map(|(name, file)| Ok((name.as_str(), npy::read(file)?)));
     let inputs = inputs.collect::<Result<Vec<_>, BadInput>>()?;
     let shapes: Vec<_> = inputs.iter().map(|(name, (ty, _))| (*name, &ty.shape[..])).collect();

@@ -11,11 +11,13 @@ use rten_simd::SimdOp;
 use crate::activation::Clamp;
 use crate::{Activation, Window, Workers};
 pub use packing::Packing;
-use packing::Panel;
+use packing::{Panel, WIDEST};
 use tile::{Block, Place, Run, TALL};
 
 /// The most rows of the weights that one pass uses, so that they stay in the second-level cache.
 const BLOCK_DEPTH: usize = 1024;
+/// The same for weights that a pass must rearrange first.
+const STAGED_DEPTH: usize = 128;
 /// The most runs in one pass.
 const BLOCK_RUNS: usize = 64;
 /// Output rows that share each pass.
@@ -34,13 +36,23 @@ pub struct Product {
     pub channels: usize,
     /// Output channels of a group.
     pub columns: usize,
-    /// Whether the weights follow [`Packing::panels`], or else are `[taps, channels, columns]`
-    /// with the columns of all groups side by side.
-    pub is_packed: bool,
+    /// How the weights lie.
+    pub order: WeightOrder,
     /// Whether the output already holds something to add.
     pub accumulates: bool,
     /// Applied last.
     pub activation: Activation,
+}
+
+/// How the weights of a [`Product`] lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WeightOrder {
+    /// As [`Packing::panels`] has them, which is the fastest.
+    Panels,
+    /// `[taps, channels, columns]`, with the columns of all groups side by side.
+    ByRow,
+    /// `[groups, columns, channels, taps]`. Each pass rearranges its part on the stack.
+    ByColumn,
 }
 
 /// What a kernel with weights reads.
@@ -111,13 +123,22 @@ impl Product {
             *place = corners.map_or(Place::Border(at), inside);
         }
         let mut runs = [Run::default(); BLOCK_RUNS];
+        let mut staged = None;
         for panel in Panel::all(self.columns).take(panels.end).skip(panels.start) {
             let column = group * self.columns + panel.first;
-            let (start, stride) =
-                if self.is_packed { (column * depth, panel.width) } else { (column, width) };
             let mut done = 0;
             loop {
                 let (count, end) = self.next_runs(done, &mut runs);
+                let from = |start| factors.weights.get(start..).unwrap_or_default();
+                let (weights, weight_stride) = match self.order {
+                    WeightOrder::Panels => (from(column * depth + done * panel.width), panel.width),
+                    WeightOrder::ByRow => (from(column + done * width), width),
+                    WeightOrder::ByColumn => {
+                        let staged = staged.get_or_insert([[0.0; WIDEST]; STAGED_DEPTH]);
+                        self.stage(&from(column * depth)[..panel.width * depth], done..end, staged);
+                        (staged.as_flattened(), WIDEST)
+                    }
+                };
                 let block = Block {
                     window: &self.window,
                     places: &places[..rows.len()],
@@ -125,8 +146,8 @@ impl Product {
                     runs: &runs[..count],
                     input: factors.input.get(group * self.channels..).unwrap_or_default(),
                     input_stride: self.groups * self.channels,
-                    weights: factors.weights.get(start + done * stride..).unwrap_or_default(),
-                    weight_stride: stride,
+                    weights,
+                    weight_stride,
                     width: panel.width,
                     bias: factors.bias.filter(|_| done == 0).map(|bias| &bias[column..]),
                     accumulates: self.accumulates || done > 0,
@@ -148,10 +169,21 @@ impl Product {
         }
     }
 
+    /// Gathers some rows of a panel from its `columns`.
+    fn stage(&self, columns: &[f32], rows: Range<usize>, staged: &mut [[f32; WIDEST]]) {
+        let taps = self.window.taps();
+        for (row, target) in rows.zip(staged) {
+            let first = row % self.channels * taps + row / self.channels;
+            let weights = columns[first..].iter().step_by(self.channels * taps);
+            target.iter_mut().zip(weights).for_each(|(target, &weight)| *target = weight);
+        }
+    }
+
     /// Lists one pass's runs from row `start` of the weights. Returns their count and their end.
     fn next_runs(&self, start: usize, runs: &mut [Run; BLOCK_RUNS]) -> (usize, usize) {
         let [_, height, width] = self.window.axes.map(|axis| axis.kernel);
-        let end = (self.window.taps() * self.channels).min(start + BLOCK_DEPTH);
+        let most = if self.order == WeightOrder::ByColumn { STAGED_DEPTH } else { BLOCK_DEPTH };
+        let end = (self.window.taps() * self.channels).min(start + most);
         let (mut count, mut at) = (0, start);
         while at < end && count < BLOCK_RUNS {
             let (tap, channel) = (at / self.channels, at % self.channels);

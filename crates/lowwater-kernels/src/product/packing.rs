@@ -26,6 +26,9 @@ pub(super) const fn most_vectors(lanes: usize) -> usize {
     if lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
 }
 
+/// The most columns of a panel, on any processor.
+pub(super) const WIDEST: usize = 16 * most_vectors(16);
+
 impl Panel {
     pub fn all(columns: usize) -> impl Iterator<Item = Self> {
         let (lanes, mut next) = (Lanes.dispatch(), 0);
@@ -59,6 +62,18 @@ impl Packing {
     /// The length of a row of the source.
     pub fn row_length(&self) -> usize {
         if self.is_by_column { self.channels * self.taps } else { self.columns }
+    }
+
+    /// For a matrix that was stored by column and is now in panels: a function that copies out a
+    /// row of the source, given the packed floats and the row's number.
+    pub fn row_reader(self) -> Option<impl Fn(&[f32], usize, &mut [f32]) + Send + Sync> {
+        let panels: Vec<_> = Panel::all(self.columns).collect();
+        let read = move |packed: &[f32], row: usize, target: &mut [f32]| {
+            let panel = panels[panels.partition_point(|panel| panel.first <= row) - 1];
+            let lane = &packed[panel.first * self.channels + row - panel.first..];
+            target.iter_mut().zip(lane.iter().step_by(panel.width)).for_each(|(to, &x)| *to = x);
+        };
+        (self.is_by_column && self.panels && self.taps == 1).then_some(read)
     }
 
     /// Puts `rows`, which start at row `first` of the source, in their places in `target`.

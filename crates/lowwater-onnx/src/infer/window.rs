@@ -77,12 +77,17 @@ impl Node {
                 _ => (settings.pads[axis], settings.pads[rank + axis]),
             };
             let room = size + before + after - reach;
-            let mut output = (room + if rounds_up { stride - 1 } else { 0 }).div_euclid(stride) + 1;
+            // Towards zero, as runtimes do, so a pool that is a little too large has one window.
+            let mut output =
+                if rounds_up { (room + stride - 1).div_euclid(stride) } else { room / stride } + 1;
             // A window may not start in the trailing padding.
             if rounds_up && (output - 1) * stride >= size + before {
                 output -= 1;
             }
             let misfit = || format!("kernel {kernel:?} does not fit an image of {input:?}");
+            if size > 0 && (output < 1 || room < 0 && !self.op_type.ends_with("Pool")) {
+                return Err(misfit());
+            }
             let narrow = |size: i128| usize::try_from(size).map_err(|_| misfit());
             Ok(WindowAxis {
                 kernel: kernel[axis],

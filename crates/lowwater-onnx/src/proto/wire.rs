@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Data, OnnxError};
+use crate::{Data, ModelFile, OnnxError};
 
 /// The deepest nesting of messages. Each level of subgraphs takes three.
 const MAX_DEPTH: usize = 100;
@@ -12,7 +12,7 @@ const MAX_DEPTH: usize = 100;
 /// A file's bytes, and where they came from.
 pub(crate) struct Source<'a> {
     pub bytes: &'a [u8],
-    pub path: Option<Arc<Path>>,
+    pub file: Option<Arc<ModelFile>>,
     pub folder: Arc<Path>,
 }
 
@@ -47,8 +47,8 @@ impl<'a> Span<'a> {
 
     pub fn data(&self) -> Data {
         let (offset, len) = (self.range.start as u64, self.range.len());
-        match &self.source.path {
-            Some(path) => Data::Embedded { path: path.clone(), offset, len },
+        match &self.source.file {
+            Some(file) => Data::Embedded { file: file.clone(), offset, len },
             None => Data::Memory(self.bytes().into()),
         }
     }

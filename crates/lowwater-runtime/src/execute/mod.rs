@@ -52,7 +52,6 @@ struct Frontier {
 
 pub(crate) struct Engine {
     executor: Executor,
-    workers: Workers,
     edges: Edges,
     frontier: Mutex<Frontier>,
     /// Of each step, in the last run.
@@ -60,17 +59,17 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(program: &Program, executor: Executor, workers: Workers) -> Self {
+    pub fn new(program: &Program, executor: Executor, threads: usize) -> Self {
         let edges = Edges::new(if executor == Executor::Linear { &[] } else { &program.steps });
         let frontier = Mutex::new(Frontier {
             waits: edges.waits.clone(),
             ready: VecDeque::with_capacity(edges.waits.len()),
-            running: Vec::with_capacity(workers.count()),
+            running: Vec::with_capacity(threads),
             is_draining: false,
             failure: None,
         });
         let nanoseconds = program.steps.iter().map(|_| AtomicU64::new(0)).collect();
-        Self { executor, workers, edges, frontier, nanoseconds }
+        Self { executor, edges, frontier, nanoseconds }
     }
 
     pub fn time_of(&self, step: usize) -> Duration {
@@ -81,12 +80,12 @@ impl Engine {
         &mut self,
         program: &Program,
         arena: &mut [u8],
-        weights: &[u8],
+        workers: &Workers,
     ) -> Result<(), RuntimeError> {
-        let memory = &Memory::new(arena, weights);
+        let memory = &Memory::new(arena, &program.constants);
         if self.executor == Executor::Linear {
             // SAFETY: one step runs at a time.
-            let run = |step| unsafe { self.run_step(program, memory, step) };
+            let run = |step| unsafe { self.run_step(program, memory, workers, step) };
             return (0..program.steps.len()).try_for_each(run);
         }
         let mut frontier = self.frontier();
@@ -95,11 +94,11 @@ impl Engine {
         frontier.ready.clear();
         frontier.ready.extend((0..program.steps.len()).filter(|&s| self.edges.waits[s] == 0));
         while !frontier.ready.is_empty() && frontier.failure.is_none() {
-            let most = if self.executor == Executor::Parallel { self.workers.count() } else { 1 };
+            let most = if self.executor == Executor::Parallel { workers.count() } else { 1 };
             let lanes = most.min(frontier.ready.len());
             frontier.is_draining = false;
             drop(frontier);
-            self.workers.for_each(lanes, &|_| self.take_steps(program, memory, lanes > 1));
+            workers.for_each(lanes, &|_| self.take_steps(program, memory, workers, lanes > 1));
             frontier = self.frontier();
         }
         frontier.failure.take().map_or(Ok(()), Err)
@@ -110,7 +109,7 @@ impl Engine {
     }
 
     /// Runs a ready step and, if `goes_on`, more for as long as every thread has one.
-    fn take_steps(&self, program: &Program, memory: &Memory, goes_on: bool) {
+    fn take_steps(&self, program: &Program, memory: &Memory, workers: &Workers, goes_on: bool) {
         let mut frontier = self.frontier();
         while let Some(step) = frontier.ready.pop_front() {
             let places = |step: usize| &program.steps[step].places;
@@ -122,7 +121,7 @@ impl Engine {
             frontier.running.push(step);
             drop(frontier);
             // SAFETY: edges order all steps that conflict, and this one's have been waited for.
-            let result = unsafe { self.run_step(program, memory, step) };
+            let result = unsafe { self.run_step(program, memory, workers, step) };
             frontier = self.frontier();
             frontier.running.retain(|&other| other != step);
             if let Err(error) = result {
@@ -149,13 +148,14 @@ impl Engine {
         &self,
         program: &Program,
         memory: &Memory,
+        workers: &Workers,
         index: usize,
     ) -> Result<(), RuntimeError> {
         let (step, started) = (&program.steps[index], Instant::now());
         let operator = &program.operators[step.operator];
         // SAFETY: by this function's contract, and since a kernel keeps no operand.
         let mut operands = unsafe { memory.operands(&step.places) };
-        let result = (operator.kernel.run)(&mut operands, &self.workers);
+        let result = (operator.kernel.run)(&mut operands, workers);
         self.nanoseconds[index].store(started.elapsed().as_nanos() as u64, Relaxed);
         result.map_err(|cause| RuntimeError::Failed { node: operator.name.clone(), cause })
     }

@@ -7,7 +7,7 @@ mod lower;
 
 use lowwater_onnx::{Model, Node, ValueId};
 
-use crate::backend::{Backend, Kernel};
+use crate::backend::{Backend, Kernel, Orders};
 use crate::editor::Editor;
 use call::Call;
 
@@ -28,7 +28,13 @@ impl Backend for Native {
         let results: Vec<_> = node.outputs.iter().flatten().copied().collect();
         let mut editor = Editor::new(alone);
         let lowered = self.lower(&mut editor, vec![node], &results)?;
-        lowered.iter().try_for_each(|node| self.kernel(&editor.model, node).map(drop))
+        lowered
+            .iter()
+            .try_for_each(|node| self.kernel(&editor.model, node, &Orders::new()).map(drop))
+    }
+
+    fn has_sub_tensors(&self) -> bool {
+        true
     }
 
     fn lower(
@@ -40,7 +46,7 @@ impl Backend for Native {
         lower::lower(editor, segment, results)
     }
 
-    fn kernel(&self, model: &Model, node: &Node) -> Result<Kernel, String> {
-        kernels::build(Call { model, node })
+    fn kernel(&self, model: &Model, node: &Node, shared: &Orders) -> Result<Kernel, String> {
+        kernels::build(Call { model, node }, shared)
     }
 }

@@ -15,14 +15,17 @@ const TELEMETRY_SWITCH: &str = "ORT_DISABLE_TELEMETRY";
 pub(super) struct Library {
     pub api: &'static OrtApi,
     pub environment: *mut OrtEnv,
+    /// The size of the environment's pool of threads, and the process that has them.
+    pub pool: (usize, u32),
 }
 
 // SAFETY: ONNX Runtime lets any thread use its environment.
 unsafe impl Send for Library {}
 
 impl Library {
-    /// The first library that loaded. A process can have only one environment.
-    pub fn shared(path: Option<&Path>) -> Result<Self, String> {
+    /// The first library that loaded. A process can have only one environment, so its pool has the
+    /// `threads` of the first call.
+    pub fn shared(path: Option<&Path>, threads: usize) -> Result<Self, String> {
         static LOADED: Mutex<Option<Library>> = Mutex::new(None);
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(library) = *loaded {
@@ -30,13 +33,13 @@ impl Library {
         }
         let path = path.map(PathBuf::from).or_else(|| Some(env::var_os("ORT_DYLIB_PATH")?.into()));
         let path = path.unwrap_or_else(|| libloading::library_filename("onnxruntime").into());
-        let library = Self::load(&path).map_err(|cause| {
+        let library = Self::load(&path, threads).map_err(|cause| {
             format!("cannot load {} ({cause}); set ORT_DYLIB_PATH to its library", path.display())
         })?;
         Ok(*loaded.insert(library))
     }
 
-    fn load(path: &Path) -> Result<Self, String> {
+    fn load(path: &Path, threads: usize) -> Result<Self, String> {
         if env::var_os(TELEMETRY_SWITCH).is_none_or(|value| value != "1") {
             // SAFETY: this races only with C code that reads the environment on another thread.
             // The docs tell a program with such threads to set the variable itself.
@@ -53,10 +56,18 @@ impl Library {
                 file.get::<unsafe extern "system" fn() -> *const OrtApiBase>("OrtGetApiBase");
             let api = ((*entry.map_err(explain)?()).GetApi)(ORT_API_VERSION).as_ref();
             let api = api.ok_or_else(|| format!("it is older than 1.{ORT_API_VERSION}"))?;
-            let mut library = Self { api, environment: null_mut() };
+            let mut library =
+                Self { api, environment: null_mut(), pool: (threads, std::process::id()) };
+            let mut pool = null_mut();
+            library.check((api.CreateThreadingOptions)(&mut pool))?;
+            library.check((api.SetGlobalIntraOpNumThreads)(pool, threads as i32))?;
+            library.check((api.SetGlobalInterOpNumThreads)(pool, 1))?;
+            library.check((api.SetGlobalSpinControl)(pool, 0))?;
             // Errors reach the caller as statuses, and need not be printed too.
             let level = OrtLoggingLevel::ORT_LOGGING_LEVEL_FATAL;
-            let status = (api.CreateEnv)(level, c"lowwater".as_ptr(), &mut library.environment);
+            let create = api.CreateEnvWithGlobalThreadPools;
+            let status = create(level, c"lowwater".as_ptr(), pool, &mut library.environment);
+            (api.ReleaseThreadingOptions)(pool);
             library.check(status)?;
             library.check((api.DisableTelemetryEvents)(library.environment))?;
             Ok(library)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use lowwater_onnx::{Body, Model, Node, ValueId};
 
-use crate::backend::{Backend, Kernel};
+use crate::backend::{Backend, Kernel, Orders};
 use crate::editor::Editor;
 use library::Library;
 use session::Session;
@@ -31,7 +31,7 @@ impl OnnxRuntime {
     }
 
     fn open(&self, model: &Model, body: &Body, threads: usize) -> Result<Session, String> {
-        let library = Library::shared(self.path.as_deref())?;
+        let library = Library::shared(self.path.as_deref(), self.threads)?;
         let ports = |ids: &[ValueId]| -> Vec<_> {
             ids.iter().map(|&id| (encode::name(id), model.values[id].ty.clone())).collect()
         };
@@ -63,6 +63,11 @@ impl Backend for OnnxRuntime {
         self.open(model, &body(model, vec![node.clone()]), 1).map(drop)
     }
 
+    /// It is lent tensors that are apart.
+    fn has_sub_tensors(&self) -> bool {
+        false
+    }
+
     /// One node, which holds the segment as its body.
     fn lower(
         &self,
@@ -79,7 +84,7 @@ impl Backend for OnnxRuntime {
         Ok(vec![Node { name, op_type, domain, inputs, outputs, bodies, ..Node::default() }])
     }
 
-    fn kernel(&self, model: &Model, node: &Node) -> Result<Kernel, String> {
+    fn kernel(&self, model: &Model, node: &Node, _: &Orders) -> Result<Kernel, String> {
         let session = Arc::new(self.open(model, &node.bodies[0], self.threads)?);
         let metered = session.clone();
         Ok(Kernel {

@@ -50,6 +50,16 @@ pub(super) struct Session {
     cpu: Owned<OrtMemoryInfo>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
+    process: u32,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // In a forked process it would wait for threads that are not there. Null is not released.
+        if self.process != std::process::id() {
+            self.session.0 = null_mut();
+        }
+    }
 }
 
 // SAFETY: ONNX Runtime lets any threads run a session, and the rest is only read.
@@ -88,12 +98,16 @@ impl Session {
     ) -> Result<Self, String> {
         let inputs = inputs.into_iter().map(port).collect::<Result<_, _>>()?;
         let outputs = outputs.into_iter().map(port).collect::<Result<_, _>>()?;
-        let Library { api, environment } = library;
+        let Library { api, environment, pool } = library;
         // SAFETY: the calls follow the C interface, which keeps none of the borrowed arguments.
         unsafe {
             let create = |out| (api.CreateSessionOptions)(out);
             let options = Owned::new(&library, api.ReleaseSessionOptions, create)?;
             library.check((api.SetIntraOpNumThreads)(options.0, threads as i32))?;
+            // Otherwise every segment starts threads of its own.
+            if threads > 1 && pool == (threads, std::process::id()) {
+                library.check((api.DisablePerSessionThreads)(options.0))?;
+            }
             // Its idle threads would take cores from the native operators that follow.
             let spinning = c"session.intra_op.allow_spinning".as_ptr();
             library.check((api.AddSessionConfigEntry)(options.0, spinning, c"0".as_ptr()))?;
@@ -105,7 +119,7 @@ impl Session {
                 let kind = OrtAllocatorType::OrtArenaAllocator;
                 (api.CreateCpuMemoryInfo)(kind, OrtMemType::OrtMemTypeDefault, out)
             })?;
-            Ok(Self { library, session, cpu, inputs, outputs })
+            Ok(Self { library, session, cpu, inputs, outputs, process: std::process::id() })
         }
     }
 

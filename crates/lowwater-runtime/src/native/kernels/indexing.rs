@@ -1,15 +1,16 @@
 //! Operators that pick elements by position, or fill with one value.
 
-use bytemuck::pod_read_unaligned;
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use lowwater_kernels::elementwise::repeat;
-use lowwater_kernels::{Walk, dense_strides};
+use lowwater_kernels::{Packing, Walk, dense_strides};
 use lowwater_onnx::ElementType;
 
 use super::product_of;
 use crate::backend::Kernel;
 use crate::native::call::{Call, require};
 
-pub(super) fn gather(call: Call) -> Result<Kernel, String> {
+/// A table that a product shares, as tied embeddings do, is read as that has `packed` it.
+pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, String> {
     let (shape, axis) = (call.shape(0)?, call.axis(0)?);
     let (size, bytes) = (shape[axis], product_of(&shape[axis + 1..]) * call.width()?);
     let (width, read): (_, fn(&[u8]) -> i64) = match call.input(1)?.element {
@@ -17,7 +18,11 @@ pub(super) fn gather(call: Call) -> Result<Kernel, String> {
         ElementType::Int32 => (4, |bytes| pod_read_unaligned::<i32>(bytes).into()),
         other => return Err(format!("{other} is not supported as an index")),
     };
-    Ok(Kernel::fallible(move |operands, _| {
+    let is_table = |packing: &Packing| axis == 0 && shape == [packing.columns, packing.channels];
+    let packed = packed.filter(is_table);
+    let read_row = packed.and_then(Packing::row_reader);
+    let packed = packed.filter(|_| read_row.is_some()).map(|packing| (0, packing));
+    let kernel = Kernel::fallible(move |operands, _| {
         let (input, indices) = (operands.input::<u8>(0), operands.input::<u8>(1));
         let blocks = operands.output::<u8>(0).chunks_exact_mut(indices.len() / width * bytes);
         for (outer, block) in blocks.enumerate() {
@@ -27,11 +32,15 @@ pub(super) fn gather(call: Call) -> Result<Kernel, String> {
                 let at = usize::try_from(if index < 0 { index + size as i64 } else { index }).ok();
                 let outside = || format!("index {index} is outside an axis of size {size}");
                 let at = at.filter(|&at| at < size).ok_or_else(outside)?;
-                target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]);
+                match &read_row {
+                    Some(read_row) => read_row(cast_slice(input), at, cast_slice_mut(target)),
+                    None => target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]),
+                }
             }
         }
         Ok(())
-    }))
+    });
+    Ok(Kernel { packed, ..kernel })
 }
 
 pub(super) fn pad(call: Call) -> Result<Kernel, String> {

@@ -7,14 +7,16 @@ mod product;
 mod statistics;
 
 use super::call::Call;
-use crate::backend::Kernel;
+use crate::backend::{Kernel, Orders};
 pub(super) use elementwise::{activation, is_elementwise};
 pub(super) use product::is_depthwise;
 
-pub(super) fn build(call: Call) -> Result<Kernel, String> {
+pub(super) fn build(call: Call, shared: &Orders) -> Result<Kernel, String> {
+    let order = |position| call.node.input(position).and_then(|id| shared.get(&id)).copied();
+    let may_pack = call.is_constant(1) && order(1) != Some(None);
     match call.node.op_type.as_str() {
-        "Conv" => product::convolution(call),
-        "MatMul" => product::matmul(call),
+        "Conv" => product::convolution(call, may_pack),
+        "MatMul" => product::matmul(call, may_pack),
         "MaxPool" | "AveragePool" => product::pool(call),
         "Softmax" | "LogSoftmax" => statistics::softmax(call),
         "LayerNormalization" => statistics::layer_normalization(call),
@@ -29,7 +31,7 @@ pub(super) fn build(call: Call) -> Result<Kernel, String> {
         "Tile" => movement::tile(call),
         "Concat" => movement::concat(call),
         "Split" => movement::split(call),
-        "Gather" => indexing::gather(call),
+        "Gather" => indexing::gather(call, order(0).flatten()),
         "Pad" => indexing::pad(call),
         "Trilu" => indexing::triangle(call),
         "ConstantOfShape" => indexing::constant_of_shape(call),

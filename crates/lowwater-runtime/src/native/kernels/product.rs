@@ -1,7 +1,7 @@
 //! Matrix products, and the operators that slide a window.
 
 use lowwater_kernels::{
-    Activation, Axis, Channelwise, Combine, Factors, Packing, Product, Walk, Window,
+    Activation, Axis, Channelwise, Combine, Factors, Packing, Product, Walk, WeightOrder, Window,
     broadcast_strides,
 };
 use lowwater_onnx::WindowAxis;
@@ -46,11 +46,19 @@ pub(in crate::native) fn is_depthwise(call: Call) -> bool {
     groups > 1 && call.shape(0).is_ok_and(has_one_each) && has_one_each(&call.output().shape)
 }
 
-pub(super) fn convolution(call: Call) -> Result<Kernel, String> {
+fn weight_order(is_packed: bool, is_by_column: bool) -> WeightOrder {
+    match (is_packed, is_by_column) {
+        (true, _) => WeightOrder::Panels,
+        (false, true) => WeightOrder::ByColumn,
+        (false, false) => WeightOrder::ByRow,
+    }
+}
+
+pub(super) fn convolution(call: Call, is_packed: bool) -> Result<Kernel, String> {
     call.require_floats()?;
-    let (shape, is_packed) = (call.shape(1)?, call.is_constant(1));
+    let (shape, is_by_column) = (call.shape(1)?, call.is_constant(1));
     let (kernel, channels, filters) = match shape {
-        [filters, channels, kernel @ ..] if is_packed => (kernel, *channels, *filters),
+        [filters, channels, kernel @ ..] if is_by_column => (kernel, *channels, *filters),
         [kernel @ .., channels, filters] => (kernel, *channels, *filters),
         _ => return Err("its weights have too few axes".into()),
     };
@@ -60,13 +68,13 @@ pub(super) fn convolution(call: Call) -> Result<Kernel, String> {
     let has_bias_each = !call.has(BIAS) || call.input(BIAS)?.elements() == filters;
     require(has_bias_each, "it needs one bias for each filter")?;
     let (window, activation) = (window(call, kernel)?, epilogue(call)?);
-    let (groups, panels) = (call.int("group", 1)? as usize, !is_depthwise(call));
+    let (groups, order) = (call.int("group", 1)? as usize, weight_order(is_packed, is_by_column));
+    let panels = !is_depthwise(call) || order == WeightOrder::ByColumn;
     let columns = if panels { filters / groups } else { filters };
     let packing = Packing { columns, channels, taps: window.taps(), is_by_column: true, panels };
     let kernel = if panels {
         let accumulates = call.has(RESIDUAL);
-        let product =
-            Product { window, groups, channels, columns, is_packed, accumulates, activation };
+        let product = Product { window, groups, channels, columns, order, accumulates, activation };
         Kernel::new(move |operands, workers| {
             product.run(factors(operands), target(operands, &product), workers);
         })
@@ -105,7 +113,7 @@ pub(super) fn pool(call: Call) -> Result<Kernel, String> {
     Ok(channelwise(Channelwise { window, channels, combine, activation: Activation::NONE }))
 }
 
-pub(super) fn matmul(call: Call) -> Result<Kernel, String> {
+pub(super) fn matmul(call: Call, may_pack: bool) -> Result<Kernel, String> {
     call.require_floats()?;
     let is_by_column = call.int(TRANSPOSED, 0)? != 0;
     let (right_batch, columns) = match call.shape(1)? {
@@ -121,11 +129,11 @@ pub(super) fn matmul(call: Call) -> Result<Kernel, String> {
     let batch = &call.output().shape[..left_batch.len().max(right_batch.len())];
     let walk =
         Walk::new(batch, [left_batch, right_batch].map(|s| broadcast_strides(s, batch.len())));
-    let is_packed = call.is_constant(1) && right_batch.is_empty();
+    let is_packed = may_pack && right_batch.is_empty();
+    let order = weight_order(is_packed, is_by_column);
     let (window, accumulates, activation) =
         (Window::pointwise(rows), call.has(RESIDUAL), epilogue(call)?);
-    let product =
-        Product { window, groups: 1, channels, columns, is_packed, accumulates, activation };
+    let product = Product { window, groups: 1, channels, columns, order, accumulates, activation };
     let kernel = Kernel::new(move |operands, workers| {
         let (all, [left, right, each]) = (factors(operands), product.sizes());
         let cost = each * channels / 16;

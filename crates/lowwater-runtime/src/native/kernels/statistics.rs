@@ -76,7 +76,7 @@ pub(super) fn reduction(call: Call) -> Result<Kernel, String> {
     call.require_floats()?;
     let is_mean = call.node.op_type == "ReduceMean";
     if call.input(0)?.elements() == 0 {
-        require(!is_mean, "an empty tensor has no mean")?;
+        require(!is_mean || call.output().elements() == 0, "an empty tensor has no mean")?;
         return Ok(Kernel::new(|operands, _| operands.output(0).fill(0.0f32)));
     }
     let reduction = Reduction::new(call.shape(0)?, &call.reduced_axes()?);
