@@ -17,7 +17,7 @@ $(VENV)/dependencies: pyproject.toml
 	$(BIN)/python -m pip install --quiet --group dev
 	touch $@
 
-$(VENV)/built: $(VENV)/dependencies $(RUST)
+$(VENV)/built: $(VENV)/dependencies build_backend.py $(RUST)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --editable ".[torch]"
 	touch $@
 

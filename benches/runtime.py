@@ -88,13 +88,14 @@ def peak_mib(*command):
     return int(peak) / MIB, output
 
 
-def memory(path, feed, command):
+def memory(path, feed):
     with tempfile.TemporaryDirectory() as folder:
         pairs = [f"{name}={Path(folder, name)}.npy" for name in feed]
         for name, array in feed.items():
             np.save(Path(folder, name), array)
         flags = [f"--input={pair}" for pair in pairs]
-        ours, [answer] = peak_mib(*command, "run", path, *flags, "-o", Path(folder, "o"), "--json")
+        command = [sys.executable, "-m", "lowwater", "run", path, *flags, "-o", Path(folder, "o")]
+        ours, [answer] = peak_mib(*command, "--json")
         idle, _ = peak_mib(sys.executable, "-c", PEER)
         peers, _ = peak_mib(sys.executable, "-c", PEER, path, *pairs)
     weights, arena = (json.loads(answer)[f"{part}_bytes"] / MIB for part in ("weight", "arena"))
@@ -108,16 +109,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=NAMES)
     parser.add_argument("--repeats", type=int, default=10)
-    parser.add_argument("--binary", help="the command as Cargo builds it, which has no Python")
     arguments = parser.parse_args()
-    command = [arguments.binary] if arguments.binary else [sys.executable, "-m", "lowwater"]
     for name in arguments.models:
         path = path_of(name)
         feed = results(name, path)
         if name in TIMED:
             for threads in (1, 2):
                 latency(path, feed, threads, arguments.repeats)
-            memory(path, feed, command)
+            memory(path, feed)
 
 
 if __name__ == "__main__":

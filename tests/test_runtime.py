@@ -132,6 +132,14 @@ def test_random_graphs_are_safe_in_a_reused_arena(save, seed):
     agree(save(text, w=(48, 48)), {"x": noise(48, 48)})
 
 
+def test_a_large_mean_is_not_taken_for_a_deviation(save):
+    path = save("(float[3, 20] x) => (float y) { y = LayerNormalization(x, w) }", w=(20,))
+    [y] = lowwater.Session(path).run(
+        None, {"x": np.float32([[0.3], [1234.567], [1e10]]).repeat(20, 1)}
+    )
+    assert not y.any()
+
+
 def test_infinities_and_nans_are_kept(save):
     text = """(float[3, 20] x) => (float soft, float y) {
         soft = Softmax(x) m = MatMul(x, w) y = Relu(m)
@@ -280,7 +288,8 @@ if os.fork():
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 while sessions:
     session, result = sessions.pop(), expected.pop()
-    assert all(numpy.allclose(session.run(None, feed)[0][:200], result, atol=1e-5) for feed in feeds)
+    for feed in feeds:
+        assert numpy.allclose(session.run(None, feed)[0][:200], result, atol=1e-5)
     del session
 """
 

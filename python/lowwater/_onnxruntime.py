@@ -1,7 +1,8 @@
 """Find ONNX Runtime's shared library without importing it."""
 
 import os
-import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 
 def library_path() -> str | None:
@@ -10,12 +11,8 @@ def library_path() -> str | None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if chosen := os.environ.get("ORT_DYLIB_PATH"):
         return chosen
-    # `importlib.util` and `pathlib` would add megabytes to the command's memory.
-    specs = (finder.find_spec("onnxruntime", None) for finder in sys.meta_path)
-    package = next(filter(None, specs), None)
-    for folder in (package and package.submodule_search_locations) or ():
-        capi = os.path.join(folder, "capi")
-        for name in sorted(os.listdir(capi)) if os.path.isdir(capi) else ():
-            if name.startswith(("libonnxruntime.", "onnxruntime.dll")):
-                return os.path.join(capi, name)
-    return None
+    package = find_spec("onnxruntime")
+    folders = (package and package.submodule_search_locations) or ()
+    patterns = ("libonnxruntime.so*", "libonnxruntime.*dylib", "onnxruntime.dll")
+    found = (file for f in folders for p in patterns for file in Path(f, "capi").glob(p))
+    return next(map(str, found), None)

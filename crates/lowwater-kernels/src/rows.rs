@@ -56,9 +56,12 @@ fn fold(row: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
 /// Returns the mean that it had, and the reciprocal of its standard deviation.
 pub fn normalize(row: &mut [f32], epsilon: f32, scale: &[f32], shift: Option<&[f32]>) -> [f32; 2] {
     let count = row.len() as f32;
+    // Otherwise the rounding of a large mean would pass for a deviation.
+    let first = row.first().copied().unwrap_or_default();
+    row.iter_mut().for_each(|x| *x -= first);
     let mean = Sum::new(row).dispatch() / count;
     let factor = (SumSquareSub::new(row, mean).dispatch() / count + epsilon).sqrt().recip();
     row.iter_mut().zip(scale).for_each(|(x, scale)| *x = (*x - mean) * factor * scale);
     row.iter_mut().zip(shift.unwrap_or_default()).for_each(|(x, shift)| *x += shift);
-    [mean, factor]
+    [first + mean, factor]
 }

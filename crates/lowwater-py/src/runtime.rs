@@ -16,6 +16,9 @@ use crate::{bad_input, goal, interruptible};
 
 pyo3::import_exception!(lowwater.errors, BudgetError);
 
+/// The planner's effort where a run waits for it, and no budget is at stake.
+const HURRIED_EFFORT: f64 = 0.05;
+
 type Input<'py> = (String, String, Vec<usize>, Bound<'py, PyBytes>);
 type Output<'py> = (String, Vec<usize>, Bound<'py, PyByteArray>);
 type Declared = (String, Option<String>, Option<Vec<Py<PyAny>>>);
@@ -129,10 +132,12 @@ impl Runtime {
 
 impl Runtime {
     fn load(&mut self, py: Python, dims: Dims) -> PyResult<&mut Session> {
+        let is_hurried = dims != self.dims && self.goal == Goal::default();
+        let effort = if is_hurried { HURRIED_EFFORT } else { 1.0 };
         let settings = Settings {
             executor: self.executor,
             threads: self.threads,
-            planning: Options::new(self.goal),
+            planning: Options { effort, ..Options::new(self.goal) },
             onnxruntime: self.onnxruntime.clone(),
         };
         let sessions = &mut self.sessions;

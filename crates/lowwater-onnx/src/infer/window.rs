@@ -85,7 +85,7 @@ impl Node {
                 output -= 1;
             }
             let misfit = || format!("kernel {kernel:?} does not fit an image of {input:?}");
-            if size > 0 && (output < 1 || room < 0 && !self.op_type.ends_with("Pool")) {
+            if size > 0 && room < 0 && !self.op_type.ends_with("Pool") {
                 return Err(misfit());
             }
             let narrow = |size: i128| usize::try_from(size).map_err(|_| misfit());

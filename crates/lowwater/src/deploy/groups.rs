@@ -24,6 +24,8 @@ pub(super) struct Groups<'a> {
     pub group_of: Vec<usize>,
     /// Each lifetime's start, relative to its group's position 0.
     pub positions: Vec<i64>,
+    /// The whole that last took a part, and how far from its start the rest of its group ends.
+    filled: Option<(usize, i64)>,
 }
 
 impl<'a> Groups<'a> {
@@ -42,6 +44,7 @@ impl<'a> Groups<'a> {
             groups: lifetimes.iter().enumerate().map(alone).collect(),
             group_of: (0..lifetimes.len()).collect(),
             positions: vec![0; lifetimes.len()],
+            filled: None,
         }
     }
 
@@ -55,7 +58,7 @@ impl<'a> Groups<'a> {
         let is_within_input = self.groups[moved].members.len() == 1
             && shift >= 0
             && shift as u64 + self.lifetimes[output].bytes <= self.lifetimes[input].bytes;
-        if !is_within_input && self.would_collide(moved, kept, distance) {
+        if !is_within_input && self.would_collide(output, input, distance) {
             return false;
         }
         let rank = |group: usize| (self.groups[group].alignment, self.groups[group].members.len());
@@ -82,15 +85,28 @@ impl<'a> Groups<'a> {
         self.positions[member]..self.positions[member] + self.lifetimes[member].bytes as i64
     }
 
-    fn would_collide(&self, moved: usize, kept: usize, distance: i64) -> bool {
-        let (moved, kept) = (&self.groups[moved].members, &self.groups[kept].members);
+    fn would_collide(&mut self, output: usize, input: usize, distance: i64) -> bool {
+        let [mut moved, kept] = [output, input].map(|m| &self.groups[self.group_of[m]].members[..]);
+        // Parts come in order, and one beyond all the earlier ones can meet only the whole.
+        let origin = self.positions[output] + distance;
+        let spans = kept.iter().map(|&member| self.span(member));
+        let (start, end) = spans.fold((i64::MAX, i64::MIN), |(start, end), span| {
+            (start.min(span.start - origin), end.max(span.end - origin))
+        });
+        let filled = self.filled.filter(|&(whole, _)| whole == output).map(|(_, end)| end);
+        let filled = filled.or((moved.len() == 1).then_some(i64::MIN));
+        self.filled = filled.map(|filled| (output, filled.max(end)));
+        if filled.is_some_and(|filled| filled <= start) {
+            moved = std::slice::from_ref(&output);
+        }
         let has_leave = |output: usize, input: usize, shift: i64| {
             self.lifetimes[output].shares.iter().any(|&(of, s)| of == input && s.shift == shift)
         };
         let collide = |a: usize, b: usize| {
             let (one, other) = (&self.lifetimes[a], &self.lifetimes[b]);
             let shift = self.positions[a] + distance - self.positions[b];
-            one.first <= other.last
+            (a, b) != (output, input)
+                && one.first <= other.last
                 && other.first <= one.last
                 && (1 - one.bytes as i64..other.bytes as i64).contains(&shift)
                 && !has_leave(a, b, shift)
