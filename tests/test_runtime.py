@@ -413,9 +413,17 @@ def test_the_command(save, tmp_path, capfd):
     for contents, fault in [(whole[:-1], "23 bytes"), (whole[:20], "not a valid"), (b"", "not a")]:
         given.write_bytes(contents)
         assert fault in in_process(capfd, *line)["error"]
-    for array, fault in [(noise(3, 2).T, "Fortran"), (noise(2, 3).astype(">f4"), ">f4")]:
-        np.save(given, array)
-        assert fault in in_process(capfd, *line)["error"]
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("kind", ["<f4", ">f4"])
+def test_arrays_in_any_order(save, tmp_path, capfd, order, kind):
+    path, x = save("(float[2, 3, 4] x) => (float y) { y = Neg(x) }"), noise(2, 3, 4)
+    np.save(tmp_path / "x.npy", x.astype(kind, order))
+    assert in_process(capfd, "run", path, f"--input=x={tmp_path / 'x.npy'}", "-o", tmp_path)["ok"]
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), -x, strict=True)
+    backwards = x.astype(kind, order)[::-1]
+    np.testing.assert_array_equal(lowwater.Session(path).run(None, {"x": backwards})[0], -x[::-1])
 
 
 def test_a_session_does_not_import_torch():

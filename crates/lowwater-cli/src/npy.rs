@@ -23,7 +23,7 @@ const TYPES: [(ElementType, &str); 12] = [
     (ElementType::Uint64, "<u8"),
 ];
 
-/// A tensor's type and its bytes, which are as many as that type needs.
+/// A tensor's type and its bytes, which are row-major, little-endian and as many as that type needs.
 pub fn read(path: &Path) -> Result<(TensorType, Vec<u8>), BadInput> {
     let refuse = |cause: String| BadInput::in_file(path, cause);
     let mut bytes = std::fs::read(path).map_err(|error| BadInput::in_file(path, error))?;
@@ -31,30 +31,43 @@ pub fn read(path: &Path) -> Result<(TensorType, Vec<u8>), BadInput> {
     let header = NpyHeader::from_reader(&mut rest);
     let header = header.map_err(|error| refuse(format!("not a valid .npy file: {error}")))?;
     let described = header.dtype().descr();
-    let known = TYPES.iter().find(|(_, code)| described.trim_matches('\'') == *code);
+    let little_endian = described.trim_matches('\'').replace('>', "<");
+    let known = TYPES.iter().find(|(_, code)| little_endian == *code);
     let &(element, _) =
         known.ok_or_else(|| refuse(format!("{described} is not a supported type")))?;
     let shape: Vec<_> = header.shape().iter().map(|&size| size as usize).collect();
-    if header.order() == Order::Fortran && shape.iter().filter(|&&size| size > 1).count() > 1 {
-        return Err(refuse("is in Fortran order; save numpy.ascontiguousarray of it".into()));
-    }
     let needed = shape.iter().try_fold(element.bits() / 8, |bytes, &size| bytes.checked_mul(size));
     let ty = TensorType { element, shape };
     if needed != Some(rest.len()) {
         return Err(refuse(format!("its {} bytes of data do not make a {ty}", rest.len())));
     }
     bytes.drain(..bytes.len() - rest.len());
+    let width = element.bits() / 8;
+    if described.contains('>') {
+        bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
+    }
+    if header.order() == Order::Fortran {
+        bytes = to_row_major(&bytes, &ty.shape, width);
+    }
     Ok((ty, bytes))
 }
 
-/// The whole file of a tensor.
-pub fn encode(ty: &TensorType, bytes: &[u8]) -> io::Result<Vec<u8>> {
+fn to_row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
+    // The last axis changes fastest in the result, and slowest in the file.
+    let element = |index: usize| {
+        let place = |(rest, at), &size: &usize| (rest / size, at * size + rest % size);
+        let (_, at) = shape.iter().rev().fold((index, 0), place);
+        &bytes[at * width..][..width]
+    };
+    (0..bytes.len() / width).flat_map(element).copied().collect()
+}
+
+/// What comes before a tensor's bytes in its file.
+pub fn header(ty: &TensorType) -> io::Result<Vec<u8>> {
     let code = TYPES.iter().find(|(element, _)| *element == ty.element);
     let code = code.and_then(|(_, code)| code.parse().ok());
     let code = code.ok_or_else(|| io::Error::other(format!("NumPy has no {}", ty.element)))?;
     let shape: Vec<_> = ty.shape.iter().map(|&size| size as u64).collect();
     let options = WriteOptions::new_header_only().dtype(DType::Plain(code)).shape(&shape);
-    let mut file = options.writer(Vec::new()).write_header_only()?;
-    file.extend_from_slice(bytes);
-    Ok(file)
+    options.writer(Vec::new()).write_header_only()
 }

@@ -1,6 +1,7 @@
 //! `lowwater run`.
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -68,11 +69,10 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 
     // Every file is known to be writable before the first is written.
     let paths = file_names(outputs.iter().map(|output| output.name), folder);
-    let encode = |index: usize, bytes| {
-        let encoded = npy::encode(outputs[index].ty, bytes);
-        encoded.map_err(|error| BadInput::in_file(&paths[index], error))
-    };
-    (0..outputs.len()).try_for_each(|index| encode(index, &[]).map(drop))?;
+    let headers = outputs.iter().zip(&paths).map(|(output, path)| {
+        npy::header(output.ty).map_err(|error| BadInput::in_file(path, error))
+    });
+    let headers = headers.collect::<Result<Vec<_>, _>>()?;
     std::fs::create_dir_all(folder).map_err(|error| BadInput::in_file(folder, error))?;
     let read: Vec<_> =
         arguments.inputs.iter().map(|input| &input.1).chain([path]).cloned().collect();
@@ -81,7 +81,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let mut listed = Vec::new();
     for (index, file) in files.collect::<Result<Vec<_>, _>>()?.iter().enumerate() {
         let (output, path) = (outputs[index], paths[index].display().to_string());
-        file.write(&encode(index, output.bytes)?)?;
+        file.write_with(|file| {
+            file.write_all(&headers[index]).and_then(|()| file.write_all(output.bytes))
+        })?;
         answer.row("wrote", format!("{path}: {}", output.ty));
         let (element, shape) = (output.ty.element.to_string(), &output.ty.shape);
         listed.push(json!({"name": output.name, "file": path, "type": element, "shape": shape}));
