@@ -36,7 +36,7 @@ lint: setup
 	$(BIN)/mypy
 
 BENCHES ?= planning budgets against_checkpointing paper_table first_step changing_shapes \
-	packing deploy collectives segmenting cost_model splitting compiled runtime sweep
+	packing deploy collectives segmenting cost_model splitting compiled runtime sweep report
 
 bench: setup
 	for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py || exit; done
