@@ -1,10 +1,11 @@
-"""The native kernels, on the node cases of the `onnx` package."""
+"""Both back ends, on the node cases of the `onnx` package."""
 
 import warnings
 from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
@@ -86,3 +87,40 @@ def test_every_claimed_case_runs_natively(cases, tmp_path):
     print(f"{counts.total()} cases of {len(counts)} operators")
     assert not faults, "\n".join(f"{case}: {fault}" for case, fault in faults.items())
     assert set(counts) == set(CLAIMED.split())
+
+
+def test_no_other_case_is_answered_wrongly(cases, tmp_path):
+    """Whatever loads, on either back end, and is right in ONNX Runtime, is right here."""
+    path, faults, count = tmp_path / "case.onnx", [], 0
+    for case in cases:
+        inputs, expected = ([as_array(value) for value in part] for part in case.data_sets[0])
+        is_plain = all(
+            isinstance(v, np.ndarray) and v.dtype.name in TYPES for v in inputs + expected
+        )
+        if is_claimed(case) or not is_plain or len(case.model.graph.node) > 1:
+            continue
+        onnx.save(case.model, path)
+        feed = {
+            port.name: value for port, value in zip(case.model.graph.input, inputs, strict=True)
+        }
+        try:
+            session = lowwater.Session(path, threads=1)
+        except ValueError:
+            continue
+        count += 1
+        if not is_right(session, feed, expected) and is_right(
+            onnxruntime.InferenceSession(path), feed, expected
+        ):
+            faults.append(case.name)
+    assert count > 500 and not faults
+
+
+def is_right(session, feed, expected):
+    try:
+        found = session.run(None, feed)
+    except Exception:
+        return False
+    pairs = zip(found, expected, strict=True)
+    return all(
+        a.shape == b.shape and np.allclose(a, b, 2e-3, 1e-5, equal_nan=True) for a, b in pairs
+    )

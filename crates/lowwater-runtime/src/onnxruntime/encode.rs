@@ -74,7 +74,10 @@ pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
         }
         graph = graph.bytes(1, self::node(node)?);
     }
-    let input = |&id: &ValueId| declaration(model, id, true);
+    // ONNX's own inference counts a window that its kernels drop, and the run would be refused.
+    let rounds_up = body.nodes.iter().any(|node| node.int("ceil_mode") == Ok(Some(1)));
+    let input = |&id: &ValueId| declaration(model, id, !rounds_up);
+    // Without a declared shape, nothing inside is optimised on the strength of our guess.
     let output = |&id: &ValueId| declaration(model, id, false);
     graph = graph.each(11, body.inputs.iter().map(input)).each(12, body.outputs.iter().map(output));
     opsets.extend(own_opsets);
@@ -82,12 +85,10 @@ pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
 }
 
-/// No sizes are declared, so nothing inside is optimised on the strength of our guess, or refused
-/// where ONNX's own inference differs from the kernels, as it does for `ceil_mode`.
-fn declaration(model: &Model, id: ValueId, has_rank: bool) -> Message {
+fn declaration(model: &Model, id: ValueId, has_shape: bool) -> Message {
     let ty = &model.values[id].ty;
-    let shape = new().each(1, ty.shape.iter().map(|_| new()));
-    let ty = new().int(1, ty.element as i64).each(2, has_rank.then_some(shape));
+    let shape = new().each(1, ty.shape.iter().map(|&size| new().int(1, size as i64)));
+    let ty = new().int(1, ty.element as i64).each(2, has_shape.then_some(shape));
     new().bytes(1, name(id)).bytes(2, new().bytes(1, ty))
 }
 
