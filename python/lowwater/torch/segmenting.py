@@ -81,7 +81,8 @@ def segment(
     ]
     rounds = 0
     while True:
-        found = _core.segment(json.dumps(lowered.graph), support, min_size, max_segments)
+        graph_json = json.dumps(lowered.graph, check_circular=False)
+        found = _core.segment(graph_json, support, min_size, max_segments)
         segments = Segments(lowered.nodes_of(ops) for ops in found["segments"])
         broken = reordered_by_fuser(nodes, segments, lowered.hazards)
         if not broken:
