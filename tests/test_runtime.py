@@ -1,10 +1,12 @@
 """`lowwater.Session` and `lowwater run`, beside ONNX Runtime."""
 
+import json
 import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +16,7 @@ import psutil
 import pytest
 from command_line import command, in_process
 from onnx import numpy_helper, parser
+from runtime import peak_mib
 
 import lowwater
 
@@ -429,3 +432,15 @@ def test_arrays_in_any_order(save, tmp_path, capfd, order, kind):
 def test_a_session_does_not_import_torch():
     code = "import sys, lowwater; lowwater.Session; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_the_installed_command_holds_little_beside_weights_and_arena(save, tmp_path):
+    if not Path(lowwater.__file__).with_name("_command").exists() and not os.environ.get("CI"):
+        pytest.skip("pip did not build this package")
+    path = save("(float[n, 2048] x) => (float y) { y = MatMul(x, w) }", w=(2048, 4096))
+    np.save(tmp_path / "x.npy", noise(1024, 2048))
+    flags = [f"--input=x={tmp_path / 'x.npy'}", "-o", tmp_path, "--threads=2", "--json"]
+    peak, [answer] = peak_mib(sys.executable, "-m", "lowwater", "run", path, *flags)
+    planned = json.loads(answer)["weight_bytes"] + json.loads(answer)["arena_bytes"]
+    assert 0 < peak - planned / 2**20 <= 16
