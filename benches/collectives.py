@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from packing import run
+from process import run
 
 ROOT = Path(__file__).resolve().parents[1]
 FAMILIES = ("free", "mesh", "cycle")

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from packing import run
+from process import run
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # A beam search of width 2,000, or the file's order with in-place reuse. Neither is packed.

@@ -5,45 +5,19 @@ import csv
 import json
 import os
 import random
-import resource
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from process import CPU_LIMIT_SECONDS, Run, run
 
 BUFFERS = Path(__file__).resolve().parents[2] / "shared" / "data" / "buffers"
 CAPACITY = 1 << 20
-CPU_LIMIT_SECONDS = 30
 # The best of MiniMalloc, idealloc and OmniMalloc, as a share above the load.
 BEST_PEER = {"resnet50": 0, "G_1": 0, "pangu_2.6B": 0.0076, "S_1": 0.0139, "Y_1": 0.0036}
 
 Row = tuple[str, int, int, int]
-
-
-@dataclass
-class Run:
-    succeeded: bool
-    stdout: str
-    cpu_seconds: float
-    peak_mib: float
-
-
-def limit_cpu() -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_LIMIT_SECONDS, CPU_LIMIT_SECONDS))
-
-
-def run(*command: object) -> Run:
-    """Run a command, and measure that process alone."""
-    arguments = [str(part) for part in command]
-    with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, preexec_fn=limit_cpu
-    ) as child:
-        stdout = child.stdout.read().decode()
-        _, status, usage = os.wait4(child.pid, 0)
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(status == 0, stdout, usage.ru_utime + usage.ru_stime, peak_bytes / 2**20)
 
 
 def read(path: Path) -> list[Row]:

@@ -5,11 +5,14 @@ mod pack;
 mod ranks;
 mod segments;
 mod showing;
+#[path = "../../lowwater/tests/shared/mod.rs"]
+mod shared;
 
 use std::fs;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
+use shared::shared_data;
 use tempfile::TempDir;
 
 const GRAPH: &str = include_str!("../../lowwater/tests/fixtures/graph-v1.json");

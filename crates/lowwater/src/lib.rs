@@ -10,6 +10,9 @@ pub mod plan;
 mod planner;
 pub mod schedule;
 pub mod segment;
+#[cfg(test)]
+#[path = "../tests/shared/mod.rs"]
+mod shared;
 pub mod size;
 
 pub use planner::{

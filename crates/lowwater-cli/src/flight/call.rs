@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::dump::{Dump, Entry, State};
+use super::numbering::Counter;
 
 /// A group's position in [`Job::groups`](super::Job::groups).
 pub type GroupId = usize;
@@ -12,6 +13,8 @@ pub struct Call {
     pub group: GroupId,
     pub role: Role,
     pub progress: Progress,
+    /// The batches of transfers that the rank had counted as collectives of the group by then.
+    pub miscounted: u64,
     /// Such as `all_reduce`.
     pub op: String,
     /// The calls of one turn run together, and only once those of earlier turns are done.
@@ -90,8 +93,9 @@ pub fn calls_of(
         let is_coalesced = split_name(last).1.contains("coalesced");
         let transfers: Vec<_> = batch.iter().filter(|entry| is_transfer(entry)).collect();
         let is_collective = transfers.is_empty() && !last.is_p2p;
-        let may_miscount = is_coalesced && !is_collective && dump.overwritten() == 0;
-        let number = counters.entry(group).or_default().number(last, may_miscount);
+        let counter = counters.entry(group).or_insert(Counter::new(dump.overwritten() > 0));
+        let miscounted = counter.miscounted(last.collective_seq_id, is_coalesced && !is_collective);
+        let number = last.collective_seq_id.saturating_sub(miscounted);
         // Gloo runs calls on threads. The other back ends queue them on a device.
         let turn = if split_name(last).0 == "gloo" { 0 } else { index };
         let call = |entry: &Entry, role| {
@@ -101,6 +105,7 @@ pub fn calls_of(
                 group,
                 role,
                 turn,
+                miscounted,
                 progress: progress(outcome),
                 op: split_name(entry).1.into(),
                 elements: [&entry.input_sizes, &entry.output_sizes].map(|it| count_elements(it)),
@@ -122,24 +127,8 @@ pub fn calls_of(
     Ok(calls)
 }
 
-/// Numbers one group's collectives. Some releases of NCCL count a batch of transfers as one,
-/// although the other members need not take part.
-#[derive(Default)]
-struct Counter {
-    latest: u64,
-    miscounted: u64,
-}
-
-impl Counter {
-    fn number(&mut self, entry: &Entry, may_miscount: bool) -> u64 {
-        self.miscounted += u64::from(may_miscount && entry.collective_seq_id > self.latest);
-        self.latest = entry.collective_seq_id;
-        self.latest.saturating_sub(self.miscounted)
-    }
-}
-
 /// The back end, the operation, and what follows it.
-fn split_name(entry: &Entry) -> (&str, &str, &str) {
+pub fn split_name(entry: &Entry) -> (&str, &str, &str) {
     let name = entry.profiling_name.as_str();
     let (backend, rest) = name.rsplit_once(':').unwrap_or(("", name));
     let (op, peers) = rest.split_once(' ').unwrap_or((rest, ""));

@@ -58,8 +58,7 @@ pub fn diagnose(job: &Job, clock_skew: Duration) -> Result<Finding, BadInput> {
 
     if let Some(rank) = job.ranks.iter().find(|it| it.may_be_filtered && finding.causes.is_empty())
     {
-        let cause = "the ring buffer has wrapped or records are left out, and those that remain show no cause: raise TORCH_FR_BUFFER_SIZE, and dump without onlyActive";
-        return Err(BadInput::in_file(&rank.path, cause));
+        return Err(rank.lacks_records("and the records that remain show no cause"));
     }
     finding.waits.sort_by_key(|wait| wait.ranks[0]);
     if let Some(cause) = past.iter().find_map(|meeting| mismatch(job, meeting)) {

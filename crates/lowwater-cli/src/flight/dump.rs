@@ -41,9 +41,11 @@ pub struct GroupConfig {
 #[serde(try_from = "serde_json::Value")]
 pub struct Ranks(pub Vec<usize>);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq, Eq, Hash)]
 pub struct Entry {
     pub record_id: u64,
+    /// It helps to tell two ranks from one.
+    thread_id: Option<String>,
     /// Its name and description.
     pub process_group: (String, String),
     pub collective_seq_id: u64,
@@ -65,7 +67,7 @@ pub struct Entry {
     pub time_discovered_completed_ns: Option<u64>,
 }
 
-#[derive(Clone, Copy, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Deserialize, PartialEq, Eq, Hash)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Scheduled,
@@ -116,13 +118,18 @@ impl Dump {
         self.entries.first().map_or(0, |entry| entry.record_id)
     }
 
+    /// A recorder that is on lists the rank's groups, even before their first call.
+    pub fn was_off(&self) -> bool {
+        self.entries.is_empty() && self.pg_config.is_empty()
+    }
+
     /// Whether records after the first that was kept may be absent, as `onlyActive` leaves them.
     pub fn may_be_filtered(&self) -> bool {
         let has_gap = self.entries.array_windows().any(|[a, b]| a.record_id + 1 != b.record_id);
         let has_lost_some =
             self.overwritten() > 0 || self.entries.is_empty() && !self.pg_status.is_empty();
         let is_over = |entry: &Entry| entry.retired || entry.state == State::Completed;
-        has_gap || has_lost_some && !self.entries.iter().any(is_over)
+        has_gap || self.was_off() || has_lost_some && !self.entries.iter().any(is_over)
     }
 }
 

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use lowwater::collectives::show_ranks;
 
-use super::call::{Call, GroupId, Role, calls_of};
+use super::call::{Call, GroupId, Role, calls_of, split_name};
 use super::dump::Dump;
 use super::naming::ranks_of;
+use super::numbering;
 use crate::answer::BadInput;
 
 /// The name that PyTorch gives the group of all ranks.
@@ -36,6 +37,27 @@ pub struct Group {
     pub label: String,
     /// Ascending.
     pub members: Vec<usize>,
+    /// Whether its members' collectives can be matched. If not, all of them are over.
+    pub is_numbered_alike: bool,
+}
+
+impl Rank {
+    /// A refusal, since this rank's records do not reach far enough. `effect` says what is lost.
+    pub fn lacks_records(&self, effect: &str) -> BadInput {
+        let (cause, remedy) = if self.calls.is_empty() {
+            ("it has no record, as when the recorder is off", "set")
+        } else {
+            ("the ring buffer has wrapped or records are left out", "raise")
+        };
+        let advice = format!("{remedy} TORCH_FR_BUFFER_SIZE, and dump without onlyActive");
+        BadInput::in_file(&self.path, format!("{cause}, {effect}: {advice}"))
+    }
+}
+
+impl Group {
+    fn new(name: &str, members: Vec<usize>) -> Self {
+        Self { label: name.into(), members, is_numbered_alike: true }
+    }
 }
 
 type Dumps<'a> = BTreeMap<usize, (&'a Path, Dump)>;
@@ -46,6 +68,21 @@ type GroupIds<'a> = HashMap<(&'a str, usize), GroupId>;
 pub fn different_jobs(paths: [&Path; 2], cause: String) -> BadInput {
     let [a, b] = paths.map(Path::display);
     BadInput(format!("{a} and {b} are from different jobs: {cause}"))
+}
+
+/// No two ranks make every call in the same nanosecond.
+fn refuse_copies(dumps: &Dumps) -> Result<(), BadInput> {
+    let mut seen = HashMap::new();
+    for (rank, (path, dump)) in dumps.iter().filter(|(_, (_, dump))| !dump.entries.is_empty()) {
+        if let Some((other_rank, other)) = seen.insert(&dump.entries, (rank, path)) {
+            let cause = format!(
+                "is a copy of {}, down to its times: ranks {other_rank} and {rank} each need their own dump",
+                other.display()
+            );
+            return Err(BadInput::in_file(path, cause));
+        }
+    }
+    Ok(())
 }
 
 impl Job {
@@ -65,6 +102,9 @@ impl Job {
                 may_be_filtered: dump.may_be_filtered(),
             });
         }
+        refuse_copies(&dumps)?;
+        job.require_same_back_ends(&dumps, &ids)?;
+        numbering::realign(&mut job)?;
         job.note_lost_records(&dumps);
         Ok(job)
     }
@@ -122,7 +162,7 @@ impl Job {
                     }
                     None => {
                         ids.extend(members.iter().map(|&it| ((name, it), self.groups.len())));
-                        self.groups.push(Group { label: name.into(), members: members.clone() });
+                        self.groups.push(Group::new(name, members.clone()));
                         listed_in.push(path);
                     }
                 }
@@ -177,13 +217,32 @@ impl Job {
             self.notes
                 .push(format!("no dump lists group {name}, so only {shown} are known to be in it"));
             ids.extend(members.iter().map(|&member| ((name, member), self.groups.len())));
-            self.groups.push(Group { label: name.into(), members });
+            self.groups.push(Group::new(name, members));
         }
         for (&rank, (_, dump)) in dumps {
             for (name, purpose) in dump.entries.iter().map(|entry| &entry.process_group) {
                 let label = &mut self.groups[ids[&(name.as_str(), rank)]].label;
                 if label == name && !["", "undefined"].contains(&purpose.as_str()) {
                     *label = format!("{name} ({purpose})");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Each back end has a recorder of its own, and counts its own calls.
+    fn require_same_back_ends(&self, dumps: &Dumps, ids: &GroupIds) -> Result<(), BadInput> {
+        let mut firsts = HashMap::new();
+        for (&rank, &(path, ref dump)) in dumps {
+            for entry in &dump.entries {
+                let (group, own) = (ids[&(&*entry.process_group.0, rank)], split_name(entry).0);
+                let (other, first) = *firsts.entry(group).or_insert((path, own));
+                if other != path && first != own {
+                    let label = &self.groups[group].label;
+                    let cause = format!(
+                        "group {label} runs on {first} in one, and on {own} in the other. If they are of one job, dump every rank with the same function"
+                    );
+                    return Err(different_jobs([other, path], cause));
                 }
             }
         }

@@ -61,7 +61,9 @@ pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>
                 format!("{} is out of sequence: the dump holds more than one job", job.show(call));
             return Err(BadInput::in_file(&job.ranks[call.rank].path, cause));
         }
-        recorded.entry((call.group, number)).or_default().push(call);
+        if job.groups[call.group].is_numbered_alike {
+            recorded.entry((call.group, number)).or_default().push(call);
+        }
     }
     let mut meetings = Vec::new();
     for ((group, number), calls) in recorded {
@@ -92,12 +94,9 @@ pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>
 
 /// The verdict would rest on whether `rank` made its side of `call`.
 pub fn lost_record(job: &Job, rank: usize, call: &Call) -> BadInput {
-    let cause = format!(
-        "the ring buffer has wrapped or records are left out, so it is unknown whether rank {rank} joined rank {} in {}: raise TORCH_FR_BUFFER_SIZE, and dump without onlyActive",
-        call.rank,
-        job.show(call)
-    );
-    BadInput::in_file(&job.ranks[rank].path, cause)
+    let (other, call) = (call.rank, job.show(call));
+    let effect = format!("so it is unknown whether rank {rank} joined rank {other} in {call}");
+    job.ranks[rank].lacks_records(&effect)
 }
 
 /// No rank leaves a barrier before the last has entered it.
@@ -124,6 +123,10 @@ fn require_same_moment(job: &Job, meeting: &Meeting) -> Result<(), BadInput> {
     let finished =
         meeting.calls.iter().find(|it| it.progress == Progress::Finished && it.synchronises());
     let Some((call, &absent)) = finished.zip(meeting.absent.first()) else { return Ok(()) };
+    if job.ranks[absent].calls.is_empty() {
+        let effect = format!("though rank {} finished {}", call.rank, job.show(call));
+        return Err(job.ranks[absent].lacks_records(&effect));
+    }
     let cause = format!(
         "rank {} finished {}, which rank {absent} never began. If they are of one job, it was still running between the dumps",
         call.rank,

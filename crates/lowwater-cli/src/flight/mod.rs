@@ -9,6 +9,7 @@ mod job;
 mod meetings;
 mod messages;
 mod naming;
+mod numbering;
 mod stall;
 
 pub use causes::diagnose;

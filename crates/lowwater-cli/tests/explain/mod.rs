@@ -1,12 +1,11 @@
 //! `lowwater explain`, on real dumps and on ones made up in their form.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{Folder, Run};
+use crate::{Folder, Run, shared_data};
 
 /// Makes a dump from calls such as `0 all_reduce 4 Float done`: group, name, elements, type, state.
 ///
@@ -34,7 +33,7 @@ fn dump(backend: &str, rank_count: usize, calls: &[&str]) -> Value {
             "profiling_name": format!("{backend}:{name}"),
             "input_sizes": sizes, "output_sizes": sizes, "input_dtypes": [dtype],
             "state": if state == "done" { "completed" } else { "scheduled" },
-            "retired": state != "open",
+            "retired": state != "open", "thread_id": "a made-up thread",
             "time_created_ns": 1000 + record, "time_discovered_completed_ns": 2000,
         }));
     }
@@ -50,7 +49,9 @@ fn explain(status: i32, dumps: &[Value], options: &str) -> Run {
     let (folder, mut line) = (Folder::new(), format!("explain --json {options}"));
     // Backwards, since names and not positions give the ranks.
     for (rank, dump) in dumps.iter().enumerate().rev() {
-        folder.write(&format!("rank{rank}_step9.json"), dump.to_string());
+        // Made-up ranks share their times, so their threads tell them apart.
+        let text = dump.to_string().replace("a made-up thread", &rank.to_string());
+        folder.write(&format!("rank{rank}_step9.json"), text);
         line += &format!(" rank{rank}_step9.json");
     }
     folder.expect(status, &line)
@@ -81,12 +82,7 @@ const SUMMING: &str = "0 all_reduce 4 Float open";
 
 #[test]
 fn real_dumps_give_their_causes_and_cannot_be_mixed() {
-    let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/hangs");
-    if !shared.is_dir() {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", shared.display());
-        eprintln!("skipped: the dumps are not at {}", shared.display());
-        return;
-    }
+    let Some(shared) = shared_data("hangs") else { return };
     let read = |name: &str, rank: usize| -> Value {
         let text = std::fs::read(shared.join(format!("{name}_{rank}.json"))).unwrap();
         serde_json::from_slice(&text).unwrap()
@@ -207,17 +203,65 @@ fn an_exchange_deadlocks_unless_it_is_one_batch() {
     }
 }
 
-#[test]
-fn a_batch_that_was_counted_as_a_collective_shifts_nothing() {
-    let end = "0 +coalesced 0 Float done";
-    let (sender, receiver) = ("0 send_0->1 4 Float open", "0 recv_1<-0 4 Float open");
-    let mut dumps = job("nccl", &[&[sender, end, SUMMED], &[receiver, end, SUMMED], &[SUMMED]]);
-    for dump in &mut dumps[..2] {
-        for entry in &mut dump["entries"].as_array_mut().unwrap()[1..] {
-            entry["collective_seq_id"] = (entry["collective_seq_id"].as_u64().unwrap() + 1).into();
+/// A job of a release that counts each batch of transfers as a collective.
+fn miscounting(ranks: &[&[&str]]) -> Vec<Value> {
+    let mut dumps = job("nccl", ranks);
+    for entries in dumps.iter_mut().map(|dump| dump["entries"].as_array_mut().unwrap()) {
+        for entry in entries {
+            let [calls, batches] = ["collective_seq_id", "p2p_seq_id"].map(|it| entry[it].as_u64());
+            entry["collective_seq_id"] = (calls.unwrap() + batches.unwrap()).into();
         }
     }
-    explain(0, &dumps, "");
+    dumps
+}
+
+const BATCHED: &str = "0 +coalesced 0 Float done";
+const SENT: [&str; 3] = ["0 send_0->1 4 Float open", BATCHED, SUMMED];
+const RECEIVED: [&str; 3] = ["0 recv_1<-0 4 Float open", BATCHED, SUMMED];
+
+#[test]
+fn a_batch_that_was_counted_as_a_collective_shifts_nothing() {
+    let whole = miscounting(&[&SENT.repeat(3), &RECEIVED.repeat(3), &[SUMMED; 3]]);
+    for lost in [[0, 0, 0], [4, 0, 0], [0, 5, 0], [3, 6, 0], [0, 0, 2], [4, 1, 1]] {
+        let mut dumps = whole.clone();
+        dumps.iter_mut().zip(lost).for_each(|(dump, records)| overwrite(dump, records));
+        explain(0, &dumps, "");
+    }
+}
+
+#[test]
+fn lost_batches_hide_a_hang_only_if_the_ranks_made_unequal_numbers() {
+    let stuck = [&SENT.repeat(3)[..], &[SUMMING]].concat();
+    let mut dumps = miscounting(&[&stuck, &RECEIVED.repeat(3)]);
+    overwrite(&mut dumps[0], 4);
+    assert_cause(&dumps, "missing_participant", &[1], "never joined rank 0 in all_reduce");
+    let mut dumps = miscounting(&[&stuck, &RECEIVED.repeat(3), &[SUMMED; 3]]);
+    overwrite(&mut dumps[0], 4);
+    assert_refused(&dumps, "batches of transfers count as collectives");
+}
+
+#[test]
+fn a_copy_another_back_end_and_a_recorder_that_was_off_are_named() {
+    let mut dumps = job("gloo", &[&[SUMMING], &[]]);
+    dumps[0]["entries"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|it| it["thread_id"] = "7".into());
+    assert_refused(&[dumps[0].clone(), dumps[0].clone()], "is a copy of rank0_step9.json");
+
+    let mixed = ["gloo", "nccl"].map(|backend| dump(backend, 2, &[SUMMING]));
+    assert_refused(&mixed, "runs on gloo in one, and on nccl in the other");
+
+    // The first is what torch writes with TORCH_FR_BUFFER_SIZE=0.
+    for config in [json!({}), dumps[1]["pg_config"].clone()] {
+        dumps[1] = json!({"version": "2.10", "pg_config": config, "pg_status": {}});
+        assert_refused(&dumps, "rank1_step9.json: it has no record, as when the recorder is off");
+    }
+    dumps[0] = dump("gloo", 2, &[SUMMING]);
+    assert_cause(&dumps, "missing_participant", &[1], "The last call of rank 1 was none");
+    dumps[1]["pg_config"] = json!({});
+    assert_refused(&dumps, "as when the recorder is off");
 }
 
 /// Runs blocking ranks to a standstill, and returns what each recorded and which are stuck.

@@ -1,10 +1,8 @@
 //! `lowwater pack`, and the tables that it reads and writes.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
-use super::Folder;
+use super::{Folder, shared_data};
 
 const PLAIN: &str = "id,lower,upper,size\nlong,0,9,2048\nearly,0,3,1024\nlate,3,9,1024\n";
 const PACKED: &str =
@@ -200,11 +198,7 @@ fn a_damaged_table_never_crashes_or_loses_a_row() {
 
 #[test]
 fn the_published_problems_fit() {
-    let buffers = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/buffers");
-    if !buffers.is_dir() {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", buffers.display());
-        return eprintln!("skipped: {} is missing", buffers.display());
-    }
+    let Some(buffers) = shared_data("buffers") else { return };
     let read = |name: String| std::fs::read(buffers.join(name)).unwrap();
     for letter in 'A'..='K' {
         pack(0, read(format!("minimalloc/{letter}.1048576.csv")), "--capacity 1MiB");

@@ -1,11 +1,11 @@
 //! Five real models, against the cheapest schedules known for them.
 
 use std::fs::read_to_string;
-use std::path::Path;
 
 use lowwater::Goal;
 use lowwater::format::graph_from_json;
 
+use crate::shared::shared_data;
 use crate::try_plan;
 
 /// A quarter of the default keeps the test quick, and only makes it harder.
@@ -13,12 +13,8 @@ const EFFORT: f64 = 0.25;
 
 #[test]
 fn real_models_cost_no_more_than_the_best_known() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/graphs");
-    let Ok(best) = read_to_string(folder.join("best.json")) else {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", folder.display());
-        eprintln!("skipped: the graphs are not at {}", folder.display());
-        return;
-    };
+    let Some(folder) = shared_data("graphs") else { return };
+    let best = read_to_string(folder.join("best.json")).unwrap();
     let best: serde_json::Value = serde_json::from_str(&best).unwrap();
     let mut ratios = Vec::new();
     for (name, rows) in best["graphs"].as_object().unwrap() {

@@ -6,6 +6,8 @@ mod graphs;
 mod oracle;
 mod properties;
 mod sweep;
+#[path = "../shared/mod.rs"]
+mod shared;
 
 use lowwater::graph::Graph;
 use lowwater::{Goal, Options, Outcome, PlanError};

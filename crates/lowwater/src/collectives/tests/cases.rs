@@ -1,13 +1,12 @@
 //! Jobs with known answers.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
 use super::jobs::{order, plan_of};
 use crate::check::{check_ranks, replay};
 use crate::collectives::{JobError, keep_given_order};
 use crate::graph::{Graph, GraphError, OpId};
+use crate::shared::shared_data;
 
 fn items(list: &Value) -> &[Value] {
     list.as_array().unwrap()
@@ -46,13 +45,8 @@ fn graph_of_case(rank: &Value, groups: &Value) -> Graph {
 
 #[test]
 fn the_shared_cases_give_their_expected_results() {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/cases/collectives.json");
-    let Ok(text) = std::fs::read_to_string(&path) else {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
-        eprintln!("skipped: the cases are not at {}", path.display());
-        return;
-    };
+    let Some(path) = shared_data("cases/collectives.json") else { return };
+    let text = std::fs::read_to_string(path).unwrap();
     let file: Value = serde_json::from_str(&text).unwrap();
     for case in items(&file["cases"]) {
         let job: Vec<_> =

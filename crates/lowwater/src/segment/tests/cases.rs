@@ -1,12 +1,11 @@
 //! The shared cases, each with its exhaustive optimum.
 
-use std::path::Path;
-
 use serde_json::{Value, from_value, json};
 
 use super::oracle::Instance;
 use crate::graph::{Device, Graph};
 use crate::segment::{BatchRules, Rules, Support};
+use crate::shared::shared_data;
 
 fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
@@ -58,13 +57,8 @@ fn instance(case: &Value) -> Instance {
 
 #[test]
 fn every_shared_case_is_legal_and_matches_the_best() {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/cases/segments.json");
-    let Ok(text) = std::fs::read_to_string(&path) else {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
-        eprintln!("skipped: the cases are not at {}", path.display());
-        return;
-    };
+    let Some(path) = shared_data("cases/segments.json") else { return };
+    let text = std::fs::read_to_string(path).unwrap();
     let file: Value = serde_json::from_str(&text).unwrap();
     for case in file["cases"].as_array().unwrap() {
         let (instance, best) = (instance(case), &case["best"]);

@@ -1,7 +1,5 @@
 //! The solver on whole graphs: finding the forward, and the schedule that comes out.
 
-use std::path::Path;
-
 use fastrand::Rng;
 
 use crate::check::random_graph::random_graph;
@@ -9,6 +7,7 @@ use crate::check::replay;
 use crate::format::graph_from_json;
 use crate::graph::{Graph, GraphSpec, OpSpec, TensorSpec};
 use crate::schedule::checkpoints::solve;
+use crate::shared::shared_data;
 
 const LAYERS: usize = 16;
 const ACTIVATION: u64 = 1000;
@@ -144,12 +143,8 @@ fn every_schedule_passes_the_checker() {
 
 #[test]
 fn resnet50_peaks_no_higher_than_with_the_original_solver() {
-    let path =
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data/graphs/resnet50.json");
-    let Ok(text) = std::fs::read_to_string(&path) else {
-        assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
-        return eprintln!("skipped: {} is missing", path.display());
-    };
+    let Some(path) = shared_data("graphs/resnet50.json") else { return };
+    let text = std::fs::read_to_string(path).unwrap();
     let (_, peak, _) = outcome(graph_from_json(&text).unwrap().spec().clone());
     assert!(peak <= 242 << 20, "{peak}");
 }
