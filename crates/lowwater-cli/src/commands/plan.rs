@@ -138,7 +138,7 @@ fn plan_for_peak(answer: &mut Answer, graph: &Graph, path: &Path, options: &Opti
         Ok(outcome) => {
             answer.lines.push(format!("{}: {} operators", path.display(), graph.ops().len()));
             let mut entry = describe(answer, graph, &outcome);
-            let plan = arena::add_offsets(answer, &mut entry, graph, &outcome);
+            let plan = arena::add_offsets(answer, &mut entry, graph, &outcome, options);
             Ok((Some(plan.map_err(|error| BadInput::in_file(path, error))?), entry))
         }
         Err(error) => {

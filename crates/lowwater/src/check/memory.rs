@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use index_vec::{IndexVec, index_vec};
 
 use super::{CheckError, PlacementFault};
-use crate::graph::{Graph, OpId, TensorId};
+use crate::graph::{Graph, OpId, Share, TensorId};
 use crate::plan::Placement;
 
 /// Returns the bytes used of each pool.
@@ -14,7 +14,7 @@ pub(super) fn verify(
     schedule: &[OpId],
     placements: &[Placement],
 ) -> Result<BTreeMap<String, u64>, CheckError> {
-    let mut memory = Memory { graph, unused: HashMap::new(), live: BTreeMap::new() };
+    let mut memory = Memory { graph, unused: HashMap::new(), live: Disjoint::default() };
     for placement in placements {
         if memory.unused.insert((placement.tensor.as_deref(), placement.step), placement).is_some()
         {
@@ -35,12 +35,15 @@ pub(super) fn verify(
         let op = &graph.ops()[op];
         let workspace = memory.allocate(None, Some(step), op.workspace, graph.workspace_pool())?;
         // Dying inputs are set apart, since an output may have leave to lie over them.
-        let dying: Vec<_> = last.reads.iter().filter_map(|&id| Some((id, latest[id]?))).collect();
-        dying.iter().for_each(|&(_, input)| memory.release(Some(input)));
+        let mut dying = Disjoint::default();
+        for (id, input) in last.reads.iter().filter_map(|&id| Some((id, latest[id]?))) {
+            memory.release(Some(input));
+            dying.insert(Some(id), input);
+        }
         for &write in &op.writes {
             latest[write] = memory.allocate_tensor(write, Some(step))?;
             if let Some(output) = latest[write] {
-                dying.iter().try_for_each(|&input| verify_pair(graph, (write, output), input))?;
+                verify_sharing(graph, (write, output), &dying)?;
             }
         }
         memory.release(workspace);
@@ -80,27 +83,57 @@ fn last_uses(graph: &Graph, schedule: &[OpId]) -> (Vec<LastUses>, IndexVec<Tenso
     (last_uses, needed_later)
 }
 
-/// An output and an input that dies as it is written are apart, or lie as the graph allows.
-fn verify_pair(
+/// An output is apart from each input that dies as it is written, or they lie as the graph allows.
+fn verify_sharing(
     graph: &Graph,
     (write, output): (TensorId, &Placement),
-    (read, input): (TensorId, &Placement),
+    dying: &Disjoint,
 ) -> Result<(), CheckError> {
-    let shift = i128::from(output.offset) - i128::from(input.offset);
-    let name = &graph.tensor_spec(read).name;
-    let is_next_version = graph.tensor_spec(write).overwrites.as_ref() == Some(name);
-    if is_next_version && (shift != 0 || output.pool != input.pool) {
-        return Err(refuse(output, PlacementFault::Moved(name.clone())));
+    if let Some(old) = &graph.tensor_spec(write).overwrites {
+        let is_old = |read: TensorId| graph.tensor_spec(read).name == *old;
+        let is_beneath =
+            |(read, input): Held| read.is_some_and(is_old) && input.offset == output.offset;
+        if !dying.meeting(output).any(is_beneath) {
+            return Err(refuse(output, PlacementFault::Moved(old.clone())));
+        }
     }
-    let shares = graph.tensors()[write].shares.iter();
-    let mut allowed =
-        shares.filter(|share| share.input == read).map(|s| (s.shift.into(), s.or_lower));
-    if !intersect(output, input)
-        || allowed.any(|(at, or_lower)| shift == at || or_lower && shift < at)
-    {
-        Ok(())
-    } else {
-        Err(refuse(output, PlacementFault::Collides(describe(input))))
+    let mut shares: HashMap<_, Vec<&Share>> = HashMap::new();
+    for share in &graph.tensors()[write].shares {
+        shares.entry(Some(share.input)).or_default().push(share);
+    }
+    for (read, input) in dying.meeting(output) {
+        let shift = i128::from(output.offset) - i128::from(input.offset);
+        let allows = |s: &&Share| shift == s.shift.into() || s.or_lower && shift < s.shift.into();
+        if !shares.get(&read).is_some_and(|offers| offers.iter().any(allows)) {
+            return Err(refuse(output, PlacementFault::Collides(describe(input))));
+        }
+    }
+    Ok(())
+}
+
+/// A placement and, where that matters, its tensor.
+type Held<'a> = (Option<TensorId>, &'a Placement);
+
+/// Placements of which no two intersect, by pool and then by offset.
+#[derive(Default)]
+struct Disjoint<'a>(BTreeMap<&'a str, BTreeMap<u64, Held<'a>>>);
+
+impl<'a> Disjoint<'a> {
+    fn insert(&mut self, tensor: Option<TensorId>, placement: &'a Placement) {
+        self.0.entry(&placement.pool).or_default().insert(placement.offset, (tensor, placement));
+    }
+
+    fn remove(&mut self, placement: &Placement) {
+        if let Some(pool) = self.0.get_mut(placement.pool.as_str()) {
+            pool.remove(&placement.offset);
+        }
+    }
+
+    /// Those that have a byte in common with `placement`, the highest first.
+    fn meeting(&self, placement: &Placement) -> impl Iterator<Item = Held<'a>> {
+        let pool = self.0.get(placement.pool.as_str()).into_iter();
+        let below_end = pool.flat_map(|pool| pool.range(..end(placement)).rev());
+        below_end.map(|(_, &held)| held).take_while(|(_, other)| end(other) > placement.offset)
     }
 }
 
@@ -108,8 +141,7 @@ struct Memory<'a> {
     graph: &'a Graph,
     /// By tensor and step.
     unused: HashMap<(Option<&'a str>, Option<usize>), &'a Placement>,
-    /// By pool and offset. No two intersect.
-    live: BTreeMap<(&'a str, u64), &'a Placement>,
+    live: Disjoint<'a>,
 }
 
 impl<'a> Memory<'a> {
@@ -156,27 +188,22 @@ impl<'a> Memory<'a> {
         if placement.offset.checked_add(bytes).is_none_or(|end| end > capacity) {
             return fail(PlacementFault::PastCapacity(capacity));
         }
-        let below_end = self.live.range(..(placement.pool.as_str(), end(placement))).next_back();
-        if let Some((_, other)) = below_end.filter(|(_, other)| intersect(placement, other)) {
+        if let Some((_, other)) = self.live.meeting(placement).next() {
             return fail(PlacementFault::Collides(describe(other)));
         }
-        self.live.insert((&placement.pool, placement.offset), placement);
+        self.live.insert(None, placement);
         Ok(Some(placement))
     }
 
     fn release(&mut self, placement: Option<&'a Placement>) {
         if let Some(placement) = placement {
-            self.live.remove(&(placement.pool.as_str(), placement.offset));
+            self.live.remove(placement);
         }
     }
 }
 
 fn end(placement: &Placement) -> u64 {
     placement.offset + placement.bytes
-}
-
-fn intersect(a: &Placement, b: &Placement) -> bool {
-    a.pool == b.pool && a.offset < end(b) && b.offset < end(a)
 }
 
 fn describe(placement: &Placement) -> String {

@@ -36,6 +36,7 @@ pub(super) fn tidy(timeline: &mut Timeline, moves: &mut Moves, budget: i64, mete
         keep_if(timeline, |timeline| {
             is_valid && timeline.area() < area && timeline.peak() <= limit
         });
+        timeline.relieve(run);
     }
 }
 
@@ -48,6 +49,9 @@ pub(super) fn squeeze(
     cost_limit: i128,
     meter: &mut Meter,
 ) {
+    if !timeline.problem.tasks.iter().any(|task| task.repeatable) {
+        return;
+    }
     let mut sweep =
         Sweep { budget, price: timeline.problem.least_price(), number: 0, rests: Vec::new() };
     sweep.rests.resize(timeline.problem.values.len(), (0, 0));

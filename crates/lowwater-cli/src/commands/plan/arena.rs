@@ -14,6 +14,9 @@ use crate::answer::{Answer, BadInput, bytes, percent};
 /// The search for a training step's schedule has used most of the time that a user will wait.
 const HURRIED_EFFORT: f64 = 0.01;
 
+/// A hurried arena that is further above the peak than this is worth a full search.
+const TOLERATED_WASTE: f64 = 0.03;
+
 /// Plans a graph whose budget bounds its arena.
 pub fn plan_for_arena(
     answer: &mut Answer,
@@ -64,9 +67,16 @@ pub fn add_offsets(
     entry: &mut Value,
     graph: &Graph,
     outcome: &Outcome,
+    options: &Options,
 ) -> Result<RankPlan, DeployError> {
-    let options = arena::Options { effort: HURRIED_EFFORT, ..arena::Options::default() };
-    let placed = place(graph, &outcome.schedule, &options)?;
+    let pack = |effort| {
+        place(graph, &outcome.schedule, &arena::Options { effort, ..arena::Options::default() })
+    };
+    let mut placed = pack(HURRIED_EFFORT)?;
+    let tolerated = placed.plan.peak_bytes as f64 * (1.0 + TOLERATED_WASTE);
+    if placed.arena_bytes as f64 > tolerated && options.time_limit.is_none() {
+        placed = std::cmp::min_by_key(placed, pack(options.effort)?, |placed| placed.arena_bytes);
+    }
     describe_arena(answer, entry, &placed);
     let budget_bytes = outcome.plan.budget_bytes;
     Ok(RankPlan { budget_bytes, budget_is_for_peak: budget_bytes.is_some(), ..placed.plan })

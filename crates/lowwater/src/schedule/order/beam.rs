@@ -55,7 +55,7 @@ impl Beam<'_> {
         for _ in self.segment.clone() {
             let mut steps = Vec::new();
             for (parent, state) in states.iter().enumerate() {
-                if !meter.spend(self.extend(state, parent, limit, &mut steps)) {
+                if !self.extend(state, parent, limit, &mut steps, meter) {
                     return Verdict::Unknown;
                 }
             }
@@ -96,13 +96,22 @@ impl Beam<'_> {
         self.tasks.list[task].leaders.iter().rev().all(|&leader| self.is_done(done, leader))
     }
 
-    /// Adds the steps that are worth taking from `state`, and returns the work done.
-    fn extend(&self, state: &State, parent: usize, limit: u64, steps: &mut Vec<Step>) -> u64 {
-        let (first, mut work) = (steps.len(), 0);
+    /// Adds the steps that are worth taking from `state`, and says whether work is left.
+    fn extend(
+        &self,
+        state: &State,
+        parent: usize,
+        limit: u64,
+        steps: &mut Vec<Step>,
+        meter: &mut Meter,
+    ) -> bool {
+        let first = steps.len();
         for &task in &state.ready {
             let effect =
                 self.tasks.effect(task, state.live, |other| self.is_done(&state.done, other));
-            work += EFFECT_WORK * effect.work;
+            if !meter.spend(EFFECT_WORK * effect.work) {
+                return false;
+            }
             if effect.held > limit {
                 continue;
             }
@@ -115,7 +124,7 @@ impl Beam<'_> {
             }
             steps.push(step);
         }
-        work
+        meter.left() > 0
     }
 
     fn advance(&self, state: &State, step: Step, done: Vec<u64>) -> State {

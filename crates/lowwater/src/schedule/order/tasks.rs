@@ -3,6 +3,7 @@
 //! An operator that can free nothing, such as the read of a variable, gains nothing by running
 //! early. It is deferred: it runs just before the first task that needs it, and is never a choice.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use index_vec::{IndexVec, index_vec};
@@ -11,6 +12,9 @@ use crate::graph::{Graph, OpId, TensorId};
 
 /// The most deferred operators that one operator may wait for, and still be deferred itself.
 const MAX_DEFERRED: usize = 16;
+
+/// Looking at this many of a tensor's readers takes as long as one operand.
+const READERS_PER_WORK: usize = 8;
 
 pub(super) type Edges = IndexVec<OpId, Vec<OpId>>;
 
@@ -115,15 +119,18 @@ impl<'g> Tasks<'g> {
                 live += kept(op);
             }
         }
+        let passed = Cell::new(0);
         let dies = |id: TensorId| {
-            let mut others = self.readers[id].iter().rev().filter(|&&reader| reader != index);
+            let others = self.readers[id].iter().rev().filter(|&&reader| reader != index);
+            let mut others = others.inspect(|_| passed.update(|count| count + 1));
             !tensors[id].is_output && others.all(|&reader| is_done(reader))
         };
         let op = &self.graph.ops()[task.op];
         let fresh: u64 = op.writes.iter().map(|&write| tensors[write].fresh_bytes(dies)).sum();
         let reads = op.reads.iter().filter(|&&read| tensors[read].bytes > 0);
         let freed: u64 = reads.filter(|&&read| dies(read)).map(|&read| tensors[read].bytes).sum();
-        let work = (work + op.reads.len() + op.writes.len()) as u64;
+        let work =
+            (work + op.reads.len() + op.writes.len() + passed.get() / READERS_PER_WORK) as u64;
         Effect { held: live + fresh + op.workspace, live: live + kept(task.op) - freed, work }
     }
 

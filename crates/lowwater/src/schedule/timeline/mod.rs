@@ -16,6 +16,8 @@ use profile::Profile;
 
 /// The most steps that a block starts with.
 const BLOCK_STEPS: usize = 16;
+/// A block of up to this many steps is never worth spreading.
+const LONG_BLOCK: usize = 256;
 
 index_vec::define_index_type! {
     /// One step. It keeps its id while the steps around it come and go.
@@ -102,7 +104,7 @@ impl<'p> Timeline<'p> {
         };
         problem.tasks.iter().for_each(|task| timeline.added.count(task, -1));
         for (step, &op) in order.iter().enumerate() {
-            let block = (step as u64 * blocks as u64 / order.len() as u64) as usize;
+            let block = timeline.even_block(step, order.len());
             let run = timeline.create(op);
             timeline.link(run, Place::new(block, timeline.blocks[block].len()));
         }
@@ -269,6 +271,30 @@ impl<'p> Timeline<'p> {
                 self.spare.push(run);
             }
         }
+    }
+
+    /// Spreads the steps evenly again if `run`'s block has grown so long that edits there are
+    /// slow, as when many steps move to one place. No edit may be pending.
+    pub fn relieve(&mut self, run: RunId) {
+        let (steps, blocks) = (self.runs.len(), self.blocks.len());
+        if self.blocks[self.place(run).block()].len()
+            <= LONG_BLOCK + 2 * (steps.isqrt() + steps / blocks)
+        {
+            return;
+        }
+        let order = self.in_order();
+        self.blocks.iter_mut().for_each(Vec::clear);
+        for (step, &run) in order.iter().enumerate() {
+            let block = self.even_block(step, order.len());
+            self.runs[run].place = Place::new(block, self.blocks[block].len());
+            self.blocks[block].push(run);
+        }
+        self.stale.extend(0..blocks);
+        self.commit();
+    }
+
+    fn even_block(&self, step: usize, steps: usize) -> usize {
+        (step as u64 * self.blocks.len() as u64 / steps as u64) as usize
     }
 
     fn create(&mut self, op: OpId) -> RunId {
