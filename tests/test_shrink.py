@@ -365,7 +365,7 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path):
         (b"", "not a valid TFLite file"),
         (control_flow().bytes()[:5000], "truncated"),
         (dangling.bytes(), "subgraph 1: operator 0: refers to tensor 99"),
-        (endless.bytes(), "calls nest deeper"),
+        (endless.bytes(), "limit of 64 levels"),
         (open_shape.bytes(), "subgraph 0: tensor 1: shape [-1, 8]"),
     ]
     source = tmp_path / "in.tflite"

@@ -1,5 +1,7 @@
 //! Reads the files named on the command line.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use lowwater::format;
@@ -7,14 +9,38 @@ use lowwater::plan::Plan;
 
 use crate::answer::BadInput;
 
+const MAX_TEXT_GIB: u64 = 4;
+
+/// A FlatBuffer's offsets reach no further.
+const MAX_TFLITE_GIB: u64 = 2;
+
 /// Reads a plan, without checking it.
 pub fn read_plan(path: &Path) -> Result<Plan, BadInput> {
     format::plan_from_json(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
 }
 
+/// Reads a TFLite file, without parsing it.
+pub fn read_tflite(path: &Path) -> Result<Vec<u8>, BadInput> {
+    read_within(path, MAX_TFLITE_GIB).map_err(|error| BadInput::in_file(path, error))
+}
+
+/// A pipe has no size, so the limit also applies to what is read.
+fn read_within(path: &Path, limit_gib: u64) -> io::Result<Vec<u8>> {
+    let (file, limit, mut bytes) = (File::open(path)?, limit_gib << 30, Vec::new());
+    let size = file.metadata()?.len();
+    if size <= limit {
+        bytes.try_reserve_exact(size as usize)?;
+        file.take(limit + 1).read_to_end(&mut bytes)?;
+    }
+    if size.max(bytes.len() as u64) > limit {
+        return Err(io::Error::other(format!("the file passes the limit of {limit_gib} GiB")));
+    }
+    Ok(bytes)
+}
+
 /// Reads a text file.
 pub fn read_text(path: &Path) -> Result<String, BadInput> {
-    let bytes = std::fs::read(path).map_err(|error| BadInput::in_file(path, error))?;
+    let bytes = read_within(path, MAX_TEXT_GIB).map_err(|error| BadInput::in_file(path, error))?;
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) => Ok(text.into_owned()),
         (text, encoding, true) => {

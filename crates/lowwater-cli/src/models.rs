@@ -9,7 +9,7 @@ use lowwater_onnx::{Dims, Lowering, OnnxError};
 use lowwater_tflite::Kernels;
 
 use crate::answer::BadInput;
-use crate::input::read_text;
+use crate::input::{read_text, read_tflite};
 
 /// One rank's graph.
 pub struct Model {
@@ -154,7 +154,7 @@ impl ModelOptions {
     }
 
     fn read_tflite(&self, path: &Path) -> Result<GraphSpec, BadInput> {
-        let file = std::fs::read(path).map_err(|error| BadInput::in_file(path, error))?;
+        let file = read_tflite(path)?;
         let kernels = self.kernels.map_or(Kernels::Any, Kernels::from);
         lowwater_tflite::graph_spec(&file, kernels).map_err(|error| BadInput::in_file(path, error))
     }

@@ -4,9 +4,9 @@ mod explain;
 mod pack;
 mod ranks;
 mod segments;
-mod showing;
 #[path = "../../lowwater/tests/shared/mod.rs"]
 mod shared;
+mod showing;
 
 use std::fs;
 use std::process::{Command, Stdio};

@@ -9,7 +9,10 @@ use crate::model::{ALIGNMENT, Model, Storage};
 use crate::{Kernels, TfliteError};
 
 /// The most operator runs to follow. Subgraphs that call each other twice over multiply them.
-const MAX_STEPS: i64 = 1_000_000;
+const MAX_STEPS: usize = 1_000_000;
+
+/// The most operands of those runs.
+const MAX_OPERANDS: usize = 20_000_000;
 
 /// The deepest nesting of subgraphs.
 const MAX_DEPTH: usize = 64;
@@ -56,6 +59,7 @@ pub(crate) struct Head<'a> {
     /// For each operator of each subgraph, its scratch buffers.
     scratch: Vec<Vec<std::ops::Range<usize>>>,
     now: i64,
+    operands_met: usize,
 }
 
 impl<'a> Head<'a> {
@@ -78,8 +82,14 @@ impl<'a> Head<'a> {
         };
         let scratch =
             model.subgraphs.iter().map(|s| s.calls().map(&mut request).collect()).collect();
-        let mut head =
-            Self { model, first_tensors: model.first_tensors(), buffers, scratch, now: 0 };
+        let mut head = Self {
+            model,
+            first_tensors: model.first_tensors(),
+            buffers,
+            scratch,
+            now: 0,
+            operands_met: 0,
+        };
         head.mark_lifetimes(0, 0)?;
         head.place_the_rest();
         Ok(head)
@@ -97,12 +107,19 @@ impl<'a> Head<'a> {
     }
 
     fn mark_lifetimes(&mut self, index: usize, depth: usize) -> Result<(), TfliteError> {
-        if depth > MAX_DEPTH || self.now > MAX_STEPS {
-            return Err(TfliteError::Unsupported(format!(
-                "subgraph {index}: calls nest deeper than {MAX_DEPTH} or run over {MAX_STEPS} operators"
-            )));
-        }
         let (subgraph, base) = (&self.model.subgraphs[index], self.first_tensors[index]);
+        let operands = subgraph.operators.iter().map(|op| op.inputs.len() + op.outputs.len());
+        self.operands_met +=
+            operands.sum::<usize>() + subgraph.inputs.len() + subgraph.outputs.len();
+        let limits = [
+            (depth, MAX_DEPTH, "levels"),
+            (self.now as usize, MAX_STEPS, "operator runs"),
+            (self.operands_met, MAX_OPERANDS, "operands"),
+        ];
+        if let Some((_, limit, what)) = limits.iter().find(|(count, limit, _)| count > limit) {
+            let cause = format!("subgraph {index}: calls pass the limit of {limit} {what}");
+            return Err(TfliteError::Unsupported(cause));
+        }
         self.touch(subgraph.inputs.iter().map(|input| base + input));
         for (position, operator) in subgraph.operators.iter().enumerate() {
             self.now += 1;

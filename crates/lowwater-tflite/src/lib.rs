@@ -1,5 +1,25 @@
 //! Reads a TFLite file into a Lowwater graph, and writes a plan that TFLite Micro obeys.
 //! `docs/tflite-micro.md` has the rules.
+//!
+//! [`shrink`] reorders a model's operators and gives its tensors offsets, in a file that the
+//! unmodified interpreter runs with the same results.
+//!
+//! ```
+//! use lowwater::Options;
+//! use lowwater_tflite::{Kernels, Verdict, shrink};
+//!
+//! let file = std::fs::read("tests/fixtures/branches.tflite")?;
+//! let shrunk = shrink(&file, Kernels::Any, &Options::default())?;
+//! assert_eq!(shrunk.verdict, Verdict::Planned);
+//! assert!(shrunk.after_bytes < shrunk.before_bytes);
+//!
+//! // The new file carries its plan, so a second pass finds nothing to gain.
+//! let again = shrink(&shrunk.file, Kernels::Any, &Options::default())?;
+//! assert_eq!((again.verdict, again.before_bytes), (Verdict::NoGain, shrunk.after_bytes));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! [`graph_spec`] only reads the model, for any pass of the `lowwater` crate.
 
 mod builtin;
 mod error;

@@ -13,6 +13,16 @@ use crate::{Kernels, TfliteError};
 
 /// The graph of the main subgraph. Scratch buffers and the subgraphs that an operator runs are
 /// its workspace. Names start with the index that the file gives.
+///
+/// ```
+/// use lowwater::graph::Graph;
+/// use lowwater_tflite::{Kernels, graph_spec};
+///
+/// let file = std::fs::read("tests/fixtures/branches.tflite")?;
+/// let graph = Graph::new(graph_spec(&file, Kernels::Any)?)?;
+/// assert_eq!(graph.spec().ops[0].kind, "FULLY_CONNECTED");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn graph_spec(file: &[u8], kernels: Kernels) -> Result<GraphSpec, TfliteError> {
     let model = Model::read(file)?;
     // This refuses calls that never end.
@@ -60,6 +70,7 @@ struct Planner<'a> {
     options: &'a Options<'a>,
     first_tensors: Vec<usize>,
     call_counts: Vec<usize>,
+    operator_count: usize,
     /// Positions among all tensors that must have no offset. The interpreter looks up a variable
     /// of any subgraph by its index within that subgraph, and allocates it only if it finds none.
     shadowed: HashSet<usize>,
@@ -84,6 +95,7 @@ impl<'a> Planner<'a> {
             options,
             first_tensors: model.first_tensors(),
             call_counts,
+            operator_count: model.subgraphs.iter().map(|subgraph| subgraph.operators.len()).sum(),
             shadowed: variables.map(|(index, _)| index).collect(),
             placed: vec![None; count],
             frame_bytes: vec![0; count],
@@ -104,8 +116,8 @@ impl<'a> Planner<'a> {
     fn plan(&mut self, index: usize) -> Result<u64, TfliteError> {
         let graph = Graph::new(self.lower(index)?)?;
         // The subgraphs share the work, by their size.
-        let all: usize = self.model.subgraphs.iter().map(|subgraph| subgraph.operators.len()).sum();
-        let effort = self.options.effort * graph.ops().len() as f64 / all.max(1) as f64;
+        let effort =
+            self.options.effort * graph.ops().len() as f64 / self.operator_count.max(1) as f64;
         let deployment = deploy(&graph, &Options { effort, ..*self.options })?;
         self.frame_bytes[index] = deployment.placed.arena_bytes;
         self.placed[index] = Some(deployment.placed);

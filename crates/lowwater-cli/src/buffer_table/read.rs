@@ -6,16 +6,24 @@ use lowwater::arena::{Buffer, Gap, Pool, Problem};
 
 use super::BufferTable;
 use super::columns::{Columns, Field};
-use crate::table::{Row, Table, parse_integer, parse_size};
+use crate::table::{MOST_TITLE_ROWS, Row, Table, parse_integer, parse_size};
 
 const MOST_BUFFERS: usize = 1_000_000;
+/// The output has every column in every row, however short the input's rows are.
+const MOST_COLUMNS: usize = 1000;
 
 impl BufferTable {
     /// Reads the buffers for `pools`. The error names the line and the cause.
     pub fn read(text: &str, pools: Vec<Pool>) -> Result<Self, String> {
         let known_columns = |row: &Row| row.cells().filter_map(Field::named).count();
         let mut table = Table::open(text, known_columns)?
-            .ok_or("it has no header that names the columns id, lower, upper and size")?;
+            .ok_or_else(|| {
+ let rows = MOST_TITLE_ROWS + 1;
+ format!("its first {rows} rows have no header that names the columns id, lower, upper and size")
+ })?;
+        if table.header.cells().skip(MOST_COLUMNS).any(|name| !name.is_empty()) {
+            return Err(table.header.fault(format!("the limit is {MOST_COLUMNS} columns")));
+        }
         let mut columns = Columns::new(&table.header)?;
         let has_decimal_point = table.has_decimal_point();
         let (mut buffers, mut lines, mut other_cells) = (Vec::new(), Vec::new(), Vec::new());

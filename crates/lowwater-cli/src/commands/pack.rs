@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use lowwater::arena::{self, Aim, Misfit, Options, PackError, Pool, Solution, Stop};
+use lowwater::graph::MAX_POOLS;
 use lowwater::size;
 use serde_json::{Value, json};
 
@@ -90,6 +91,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 
 impl Arguments {
     fn pools(&self) -> Result<Vec<Pool>, BadInput> {
+        if self.pools.len() > MAX_POOLS {
+            return Err(BadInput(format!("--pool: the limit is {MAX_POOLS} pools")));
+        }
         for (index, pool) in self.pools.iter().enumerate() {
             if self.pools[..index].iter().any(|other| other.name.eq_ignore_ascii_case(&pool.name)) {
                 return Err(BadInput(format!("--pool {} is given twice", pool.name)));

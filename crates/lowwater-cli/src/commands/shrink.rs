@@ -8,6 +8,7 @@ use lowwater_tflite::{Kernels, Shrunk, Verdict, shrink};
 use serde_json::json;
 
 use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::input::read_tflite;
 use crate::models::KernelsName;
 use crate::output_file::OutputFile;
 use crate::progress::Progress;
@@ -28,7 +29,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let path = &arguments.model;
     let output = OutputFile::reserve(&arguments.output, slice::from_ref(path))?;
-    let file = std::fs::read(path).map_err(|error| BadInput::in_file(path, error))?;
+    let file = read_tflite(path)?;
     let progress = Progress::new("planning");
     let report = |share| progress.report(share);
     let options = Options { progress: Some(&report), ..Options::default() };

@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use lowwater_cluster::{Error, Points};
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 
 use super::columns::Names;
@@ -21,6 +22,9 @@ pub fn read(mut file: impl Read, options: &ReadOptions) -> Result<PointFile, Str
     };
     if count == 0 || width == 0 {
         return Err("there are no points".into());
+    }
+    if count > Points::<f64>::MOST {
+        return Err(Error::TooMany(count).to_string());
     }
     let unsupported = || format!("{} is not a type of real numbers", header.dtype().descr());
     let DType::Plain(code) = header.dtype() else { return Err(unsupported()) };

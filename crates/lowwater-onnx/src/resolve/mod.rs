@@ -2,6 +2,7 @@
 
 mod control;
 mod declared;
+mod growth;
 mod names;
 mod order;
 mod scope;
@@ -16,7 +17,7 @@ use crate::{
     Attribute, AttributeValue, Data, Dims, Model, Node, OnnxError, TensorType, Value, ValueId,
 };
 pub(crate) use declared::size_or_name;
-use lowwater::graph::MAX_OPS;
+use growth::{ENTRY_BYTES, Growth};
 use names::Names;
 use scope::{Binding, Label, Scope};
 
@@ -34,7 +35,7 @@ pub(crate) fn model(proto: &ModelProto, dims: &Dims) -> Result<Model, OnnxError>
         known: Known::default(),
         value_names: Names::default(),
         node_names: Names::default(),
-        nodes_seen: 0,
+        growth: Growth::default(),
         folded_bytes: 0,
     };
     declared::refuse_unused_dims(proto, dims)?;
@@ -68,7 +69,7 @@ struct Resolver<'p> {
     known: Known,
     value_names: Names,
     node_names: Names,
-    nodes_seen: usize,
+    growth: Growth,
     folded_bytes: usize,
 }
 
@@ -101,7 +102,10 @@ impl<'p> Resolver<'p> {
                 format!("functions and subgraphs nest deeper than the limit of {MAX_DEPTH}");
             return Err(OnnxError::unsupported(format!("node {place:?}"), cause));
         }
+        let listed = graph.inputs.len() + graph.outputs.len() + graph.value_info.len();
+        self.growth.add_bytes(ENTRY_BYTES * listed)?;
         for (name, tensor) in &graph.initializers {
+            self.growth.add_bytes(ENTRY_BYTES + scope.prefix.len() + name.len())?;
             self.define(scope, name, tensor.ty.clone(), Some(tensor.data.clone()))?;
         }
         for index in order::sorted(&graph.nodes)? {
@@ -125,6 +129,13 @@ impl<'p> Resolver<'p> {
         let mut node = self.start_node(proto, index, scope, &settings)?;
         let inputs = proto.inputs.iter().map(|name| scope.find(name, &node));
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        // The graph spells out each operand's name.
+        let read = inputs.iter().map(|input| match input {
+            Binding::Tensor(id) => ENTRY_BYTES + self.model.values[*id].name.len(),
+            Binding::Sequence(items) => ENTRY_BYTES + items.len(),
+            Binding::Omitted => ENTRY_BYTES,
+        });
+        self.growth.add_bytes(read.sum())?;
         if let Some(function) = self.functions.get(&(proto.domain, proto.op_type, proto.overload)) {
             return self.inline(function, &node, inputs, &settings, scope.depth);
         }
@@ -160,11 +171,6 @@ impl<'p> Resolver<'p> {
             domain: proto.domain.into(),
             ..Node::default()
         };
-        self.nodes_seen += 1;
-        if self.nodes_seen > MAX_OPS {
-            let cause = format!("the model has more than {MAX_OPS} nodes, which is the limit");
-            return Err(OnnxError::unsupported(node, cause));
-        }
         let opset = scope.opsets.get(proto.domain).or(self.model.opsets.get(proto.domain));
         node.opset = *opset.ok_or_else(|| {
             OnnxError::invalid(&node, "the model does not import its operator set")
@@ -177,6 +183,9 @@ impl<'p> Resolver<'p> {
             };
             node.attributes.push(Attribute { name: name.into(), value });
         }
+        self.growth.add_node(&node)?;
+        let made = proto.outputs.iter().map(|name| ENTRY_BYTES + scope.prefix.len() + name.len());
+        self.growth.add_bytes(made.sum::<usize>() + ENTRY_BYTES * proto.attributes.len())?;
         Ok(node)
     }
 

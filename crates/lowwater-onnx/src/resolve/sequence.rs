@@ -1,5 +1,6 @@
 //! Rewrites operators on sequences into ones on tensors. Exporters use them for lists and chunks.
 
+use super::growth::ENTRY_BYTES;
 use super::{Binding, Label, Resolver};
 use crate::infer::{Call, Gap, axis_index};
 use crate::{Attribute, AttributeValue, Data, ElementType, Node, OnnxError, TensorType, ValueId};
@@ -112,7 +113,8 @@ impl Resolver<'_> {
         if node.int("new_axis").map_err(invalid)? == Some(1) {
             list = self.on_axis(node, "Unsqueeze", list, axis)?;
         }
-        let concat = self.stand_in(node, "Concat", &list, &[("axis", AttributeValue::Int(axis))]);
+        let concat =
+            self.stand_in(node, "Concat", &list, &[("axis", AttributeValue::Int(axis))])?;
         Ok(self.add_node(concat, labels)?.pop().or(Some(Binding::Omitted)))
     }
 
@@ -137,7 +139,8 @@ impl Resolver<'_> {
         attributes: &[(&str, AttributeValue)],
         count: usize,
     ) -> Result<Vec<ValueId>, OnnxError> {
-        let stand_in = self.stand_in(node, op_type, inputs, attributes);
+        let stand_in = self.stand_in(node, op_type, inputs, attributes)?;
+        self.growth.add_bytes(count * (ENTRY_BYTES + stand_in.name.len()))?;
         let label =
             |part| Label { name: Some(format!("{}:{part}", stand_in.name)), declared: None };
         let labels: Vec<_> = (0..count).map(label).collect();
@@ -150,13 +153,12 @@ impl Resolver<'_> {
         op_type: &str,
         inputs: &[ValueId],
         attributes: &[(&str, AttributeValue)],
-    ) -> Node {
+    ) -> Result<Node, OnnxError> {
         let attribute = |(name, value): &(&str, AttributeValue)| Attribute {
             name: name.to_string(),
             value: value.clone(),
         };
-        self.nodes_seen += 1;
-        Node {
+        let stand_in = Node {
             name: self.node_names.claim(format!("{}/{op_type}", node.name)),
             op_type: op_type.into(),
             // The first version in which axes and sizes are inputs.
@@ -164,7 +166,11 @@ impl Resolver<'_> {
             inputs: inputs.iter().copied().map(Some).collect(),
             attributes: attributes.iter().map(attribute).collect(),
             ..Node::default()
-        }
+        };
+        self.growth.add_node(&stand_in)?;
+        let read = inputs.iter().map(|&id| ENTRY_BYTES + self.model.values[id].name.len());
+        self.growth.add_bytes(read.sum())?;
+        Ok(stand_in)
     }
 
     fn integers(&mut self, node: &Node, values: &[i64], shape: Vec<usize>) -> ValueId {

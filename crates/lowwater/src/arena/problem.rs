@@ -104,7 +104,7 @@ impl Buffer {
     }
 
     /// The times and bytes that it occupies, in order of time. Neither range is ever empty.
-    pub fn occupancy(&self) -> Vec<(Range<i64>, Range<u64>)> {
+    pub(crate) fn occupancy(&self) -> Vec<(Range<i64>, Range<u64>)> {
         let (mut parts, mut now) = (Vec::new(), self.lifespan.start);
         for gap in self.gaps_in_order() {
             parts.push((now..gap.lifespan.start, 0..self.size));

@@ -39,6 +39,18 @@ pub struct Proof {
 }
 
 /// Proves that `plan` computes `graph` within the bytes that it claims.
+///
+/// ```
+/// use lowwater::{check::check, plan::RankPlan};
+///
+/// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let mut plan = RankPlan::new(&graph, graph.plain_order(), 210);
+/// assert_eq!(check(&graph, &plan)?.peak_step, Some(2));
+/// plan.schedule.reverse();
+/// assert!(check(&graph, &plan).is_err());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn check(graph: &Graph, plan: &RankPlan) -> Result<Proof, CheckError> {
     let schedule = resolve(graph, &plan.schedule)?;
     let mut proof = replay(graph, &schedule)?;

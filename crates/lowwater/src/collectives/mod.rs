@@ -38,6 +38,20 @@ impl<'a> Job<'a> {
     /// Orders the collectives of `graphs`, one for each rank, or says why no order is safe.
     ///
     /// Time is linear in the size of the graphs, apart from logarithms.
+    ///
+    /// ```
+    /// let rank = |[first, second]: [u64; 2]| {
+    ///     lowwater::format::graph_from_json(&format!(
+    ///         r#"{{"format": "lowwater-graph", "version": 1, "tensors": [], "ops": [
+    ///             {{"name": "a", "reads": [], "writes": [], "collective": {{"key": {first}}}}},
+    ///             {{"name": "b", "reads": [], "writes": [], "collective": {{"key": {second}}}}}]}}"#
+    ///     ))
+    /// };
+    /// // As given, each rank would wait for the other.
+    /// let graphs = [&rank([1, 2])?, &rank([2, 1])?];
+    /// assert_eq!(lowwater::collectives::Job::new(&graphs)?.order().keys, [2, 1]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new(graphs: &'a [&'a Graph]) -> Result<Self, JobError> {
         let merged = Merged::new(graphs)?;
         Ok(Self { first: sort::largest_first(&merged)?, merged })

@@ -44,6 +44,15 @@ impl Deployment {
 /// Plans `graph` for the smallest arena. The goal bounds the arena, and not only the peak.
 ///
 /// Under the default goal nothing is recomputed. Under a budget, nothing is unless it must be.
+///
+/// ```
+/// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let deployment = lowwater::deploy::deploy(&graph, &lowwater::Options::default())?;
+/// assert_eq!(deployment.placed.arena_bytes, 120);
+/// assert!(deployment.is_optimal());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn deploy(graph: &Graph, options: &Options) -> Result<Deployment, DeployError> {
     let plain_peak_bytes = replay(graph, graph.plain_order())?.peak_bytes;
     let baseline_bytes = options.baseline_bytes.unwrap_or(plain_peak_bytes);

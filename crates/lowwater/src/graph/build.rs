@@ -4,16 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use index_vec::{IndexVec, index_vec};
 
-use super::{GraphError, GraphSpec, MAX_OPS, MAX_TOTAL, Op, OpId, Tensor, TensorId, share};
+use super::{GraphError, GraphSpec, Op, OpId, Tensor, TensorId, share};
 
 type Tensors = IndexVec<TensorId, Tensor>;
 type Ops = IndexVec<OpId, Op>;
 
 pub(super) fn resolve(spec: &GraphSpec) -> Result<(Tensors, Ops), GraphError> {
-    if spec.ops.len() > MAX_OPS {
-        return Err(GraphError::TooManyOps);
-    }
-    check_totals(spec)?;
     let mut builder = Builder::new(spec)?;
     builder.resolve_views()?;
     builder.resolve_ops()?;
@@ -25,26 +21,6 @@ pub(super) fn resolve(spec: &GraphSpec) -> Result<(Tensors, Ops), GraphError> {
     builder.free_resident_versions();
     share::resolve(spec, &builder.tensor_ids, &builder.ops, &mut builder.tensors)?;
     Ok((builder.tensors, builder.ops))
-}
-
-fn check_totals(spec: &GraphSpec) -> Result<(), GraphError> {
-    let add = |total: &mut u64, amount: u64, quantity, what: &str, name: &str| {
-        *total = total.saturating_add(amount);
-        if *total > MAX_TOTAL {
-            return Err(GraphError::Overflow { place: format!("{what} {name:?}"), quantity });
-        }
-        Ok(())
-    };
-    let (mut bytes, mut cost, mut flops) = (0, 0, 0);
-    for tensor in &spec.tensors {
-        add(&mut bytes, tensor.bytes, "bytes", "tensor", &tensor.name)?;
-    }
-    for op in &spec.ops {
-        add(&mut bytes, op.workspace, "bytes", "operator", &op.name)?;
-        add(&mut flops, op.flops, "FLOPs", "operator", &op.name)?;
-        add(&mut cost, op.cost.unwrap_or(op.flops.max(1)), "costs", "operator", &op.name)?;
-    }
-    Ok(())
 }
 
 struct Builder<'a> {

@@ -1,6 +1,6 @@
 //! Why a graph is refused.
 
-use super::{MAX_OPS, MAX_TOTAL};
+use super::{MAX_OPS, MAX_POOLS, MAX_TOTAL};
 
 /// A fault in a [`GraphSpec`](super::GraphSpec).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -8,6 +8,19 @@ pub enum GraphError {
     /// Past [`MAX_OPS`].
     #[error("the graph has more than {MAX_OPS} operators, which is the limit")]
     TooManyOps,
+    /// Past [`MAX_POOLS`].
+    #[error("the graph has more than {MAX_POOLS} pools, which is the limit")]
+    TooManyPools,
+    /// A name is too long.
+    #[error("the {noun} name that starts {start:?} passes the limit of {limit} bytes")]
+    LongName {
+        /// What it names.
+        noun: &'static str,
+        /// Its first characters.
+        start: String,
+        /// The most bytes of such a name.
+        limit: usize,
+    },
     /// Past [`MAX_TOTAL`].
     #[error("{place}: the graph's {quantity} overflow the limit of {MAX_TOTAL} in total")]
     Overflow {

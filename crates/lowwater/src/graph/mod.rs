@@ -3,6 +3,7 @@
 mod build;
 mod collective;
 mod error;
+mod limits;
 mod order;
 mod pools;
 mod share;
@@ -14,17 +15,12 @@ mod traits;
 use index_vec::IndexVec;
 
 pub use error::GraphError;
+pub use limits::{MAX_OPS, MAX_POOLS, MAX_TOTAL};
 pub use share::Share;
 pub use spec::{
     Collective, GraphSpec, OpSpec, OverlapSpec, PartSpec, PoolSpec, TensorSpec, ViewSpec,
 };
 pub use traits::{Device, Dim};
-
-/// The most operators in one graph.
-pub const MAX_OPS: usize = 1_000_000;
-
-/// The most that a graph's bytes, costs or FLOPs may sum to. It leaves passes room to add them.
-pub const MAX_TOTAL: u64 = 1 << 62;
 
 index_vec::define_index_type! {
     /// An operator's position in [`GraphSpec::ops`].
@@ -61,7 +57,7 @@ pub struct Tensor {
 
 impl Tensor {
     /// The bytes that writing it adds to its step, given which inputs die there.
-    pub fn fresh_bytes(&self, dies: impl Fn(TensorId) -> bool) -> u64 {
+    pub(crate) fn fresh_bytes(&self, dies: impl Fn(TensorId) -> bool) -> u64 {
         let shared = self.shares.iter().filter(|share| dies(share.input));
         shared.fold(self.bytes, |fresh, share| fresh.saturating_sub(share.bytes))
     }
@@ -103,6 +99,7 @@ pub struct Graph {
 impl Graph {
     /// Validates `spec`.
     pub fn new(spec: GraphSpec) -> Result<Self, GraphError> {
+        limits::check(&spec)?;
         let (mut tensors, ops) = build::resolve(&spec)?;
         let order = order::plain_order(&spec, &tensors, &ops)?;
         let pools = pools::assign(&spec, &mut tensors)?;
@@ -141,7 +138,7 @@ impl Graph {
     }
 
     /// The pool that workspaces must go in. `None` is any.
-    pub fn workspace_pool(&self) -> Option<usize> {
+    pub(crate) fn workspace_pool(&self) -> Option<usize> {
         self.spec.pools.is_empty().then_some(0)
     }
 

@@ -17,6 +17,19 @@ pub use sweep::{Bounded, Point, SweepError, sweep};
 /// Schedules `graph`, recomputing what the goal needs, and has the checker prove the result.
 ///
 /// The same graph and options give the same plan on any machine, with any number of threads.
+///
+/// ```
+/// use lowwater::{Goal, Options, PlanError, plan};
+///
+/// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let Err(PlanError::CannotFit(shortfall)) = plan(&graph, &Options::new(Goal::Budget(50))) else {
+///     panic!("one operator alone needs more");
+/// };
+/// let outcome = plan(&graph, &Options::new(Goal::Budget(shortfall.least_bytes)))?;
+/// assert_eq!((outcome.plain_peak_bytes, outcome.plan.peak_bytes), (210, 120));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn plan(graph: &Graph, options: &Options) -> Result<Outcome, PlanError> {
     let plain_peak_bytes = replay(graph, graph.plain_order())?.peak_bytes;
     let plain_peak_bytes = options.baseline_bytes.unwrap_or(plain_peak_bytes);

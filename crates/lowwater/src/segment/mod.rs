@@ -33,6 +33,18 @@ use problem::{Assignment, Problem};
 pub use separate::{keep_together, separate};
 
 /// Segments `graph` among `backends`. Each in turn chooses among the operators that are left.
+///
+/// ```
+/// use lowwater::segment::{Backend, Rules, Support, segment};
+///
+/// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let support = |op| Support { accepted: graph.op_spec(op).kind != "add", ..Support::default() };
+/// let divided = segment(&graph, &[Backend { support: &support, rules: Rules::default() }]);
+/// let covered: usize = divided.segments.iter().map(|segment| segment.ops.len()).sum();
+/// assert_eq!((covered, divided.cut_bytes), (4, 20));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn segment(graph: &Graph, backends: &[Backend]) -> Segmentation {
     let (mut dag, mut node_of) = Dag::new(graph);
     let mut owner: IndexVec<OpId, Option<usize>> = graph.ops().iter().map(|_| None).collect();

@@ -5,9 +5,9 @@ mod goals;
 mod graphs;
 mod oracle;
 mod properties;
-mod sweep;
 #[path = "../shared/mod.rs"]
 mod shared;
+mod sweep;
 
 use lowwater::graph::Graph;
 use lowwater::{Goal, Options, Outcome, PlanError};

@@ -31,6 +31,16 @@ pub struct Checkpoints {
 /// Chooses the checkpoints with the least bytes plus largest recomputed segment.
 ///
 /// A graph that lacks a forward or a backward has nothing to recompute, and keeps its plain order.
+///
+/// ```
+/// let text = std::fs::read_to_string("tests/fixtures/graph-v1.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let chosen = lowwater::schedule::checkpoints::solve(&graph);
+/// assert_eq!(chosen.objective_bytes, chosen.objective_bound_bytes);
+/// let proof = lowwater::check::replay(&graph, &chosen.schedule)?;
+/// assert!(proof.repeats < graph.ops().len());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn solve(graph: &Graph) -> Checkpoints {
     let forward = Forward::of(graph);
     let pieces = division::divide(&forward.flow);

@@ -41,6 +41,15 @@ pub struct Order {
 }
 
 /// Searches the orders of `graph`. Of the options, only those that limit or watch work apply.
+///
+/// ```
+/// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
+/// let graph = lowwater::format::graph_from_json(&text)?;
+/// let order = lowwater::schedule::order::search(&graph, &lowwater::Options::default());
+/// // One branch now ends before the other starts, and no order is better.
+/// assert_eq!((order.peak_bytes, order.bound_bytes), (120, 120));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn search(graph: &Graph, options: &Options) -> Order {
     let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
     let watch = Watch::new(options.cancel, deadline, options.progress);

@@ -1,0 +1,58 @@
+//! Refuses a graph that is larger than the passes allow for. `docs/formats.md` lists the limits.
+
+use super::{GraphError, GraphSpec};
+
+/// The most operators in one graph.
+pub const MAX_OPS: usize = 1_000_000;
+
+/// The most that a graph's bytes, costs or FLOPs may sum to. It leaves passes room to add them.
+pub const MAX_TOTAL: u64 = 1 << 62;
+
+/// The most memories. The packer goes over all buffers for each.
+pub const MAX_POOLS: usize = 256;
+
+/// The longest names, in bytes. A plan spells them out for every run and every placement.
+const MAX_NAME: usize = 1 << 16;
+const MAX_POOL_NAME: usize = 256;
+
+pub(super) fn check(spec: &GraphSpec) -> Result<(), GraphError> {
+    if spec.ops.len() > MAX_OPS {
+        return Err(GraphError::TooManyOps);
+    }
+    check_names("tensor", spec.tensors.iter().map(|tensor| &tensor.name), MAX_NAME)?;
+    check_names("operator", spec.ops.iter().map(|op| &op.name), MAX_NAME)?;
+    let named = spec.tensors.iter().filter_map(|tensor| tensor.pool.as_ref());
+    check_names("pool", spec.pools.iter().map(|pool| &pool.name).chain(named), MAX_POOL_NAME)?;
+    check_totals(spec)
+}
+
+fn check_names<'a>(
+    noun: &'static str,
+    mut names: impl Iterator<Item = &'a String>,
+    limit: usize,
+) -> Result<(), GraphError> {
+    match names.find(|name| name.len() > limit) {
+        Some(name) => Err(GraphError::LongName { noun, start: format!("{name:.40}"), limit }),
+        None => Ok(()),
+    }
+}
+
+fn check_totals(spec: &GraphSpec) -> Result<(), GraphError> {
+    let add = |total: &mut u64, amount: u64, quantity, what: &str, name: &str| {
+        *total = total.saturating_add(amount);
+        if *total > MAX_TOTAL {
+            return Err(GraphError::Overflow { place: format!("{what} {name:?}"), quantity });
+        }
+        Ok(())
+    };
+    let (mut bytes, mut cost, mut flops) = (0, 0, 0);
+    for tensor in &spec.tensors {
+        add(&mut bytes, tensor.bytes, "bytes", "tensor", &tensor.name)?;
+    }
+    for op in &spec.ops {
+        add(&mut bytes, op.workspace, "bytes", "operator", &op.name)?;
+        add(&mut flops, op.flops, "FLOPs", "operator", &op.name)?;
+        add(&mut cost, op.cost.unwrap_or(op.flops.max(1)), "costs", "operator", &op.name)?;
+    }
+    Ok(())
+}
