@@ -6,6 +6,17 @@ use crate::Edge;
 pub const NOISE: i32 = -1;
 
 /// A binary tree over `n` points. Nodes `0..n` are the points, and node `n + i` is merge `i`.
+///
+/// ```
+/// use lowwater_cluster::{Dendrogram, Options, Points, spanning_tree};
+///
+/// let tree = spanning_tree(Points::new(&[0.0, 7.0, 1.0, 9.0], 1)?, &Options::default())?;
+/// let dendrogram = Dendrogram::new(&tree.edges);
+/// assert_eq!(dendrogram.parents(), [4, 5, 4, 5, 6, 6]);
+/// assert_eq!(dendrogram.heights(), [0.0, 0.0, 0.0, 0.0, 1.0, 2.0, 6.0]);
+/// assert_eq!(dendrogram.merges()[2].size, 4);
+/// # Ok::<(), lowwater_cluster::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dendrogram {
     merges: Vec<Merge>,
@@ -67,6 +78,15 @@ impl Dendrogram {
 
 /// Labels the parts that a spanning tree's edges lighter than `distance` hold together, in the order
 /// of their first rows. A part of fewer than `min_size` points is [`NOISE`]. This is DBSCAN*.
+///
+/// ```
+/// use lowwater_cluster::{NOISE, Options, Points, cut, spanning_tree};
+///
+/// let tree = spanning_tree(Points::new(&[0.0, 7.0, 1.0, 9.0], 1)?, &Options::default())?;
+/// assert_eq!(cut(&tree.edges, 3.0, 2), [0, 1, 0, 1]);
+/// assert_eq!(cut(&tree.edges, 2.0, 2), [0, NOISE, 0, NOISE]);
+/// # Ok::<(), lowwater_cluster::Error>(())
+/// ```
 pub fn cut(edges: &[Edge], distance: f64, min_size: usize) -> Vec<i32> {
     let count = edges.len() as u32 + 1;
     let mut components = Components::new(count);

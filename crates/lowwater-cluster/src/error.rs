@@ -41,12 +41,31 @@ pub enum Error {
     /// The tree needs an edge that is too long for an `f64`.
     #[error("the distance between rows {} and {} is too large for a float", .0[0], .0[1])]
     TooFar([u32; 2]),
+    /// One coordinate is so large that, on its scale, the squares of other distances vanish.
+    #[error(
+        "row {row} has {value:e}, which is too large to measure the other rows' distances beside it; \
+         if it stands for a missing value, take it out"
+    )]
+    TooLarge {
+        /// The row with the largest coordinate.
+        row: usize,
+        /// That coordinate.
+        value: f64,
+    },
     /// The system refused a thread.
     #[error("could not start the threads: {0}")]
     Threads(String),
     /// No row is left to cluster.
     #[error("every row has a missing or infinite coordinate")]
     NoneFinite,
+    /// Some rows are left, but fewer than `k`.
+    #[error("min_samples is {k}, above the number of finite rows, {points}")]
+    FewFinite {
+        /// What was asked for.
+        k: usize,
+        /// How many rows are finite.
+        points: usize,
+    },
     /// A cluster would need fewer than two points.
     #[error("the least cluster size is {0}, but must be 2 or more")]
     ClusterSize(usize),

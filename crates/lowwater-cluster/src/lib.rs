@@ -1,4 +1,14 @@
 //! Exact spanning trees of points, and the clusterings that follow from them.
+//!
+//! ```
+//! use lowwater_cluster::{NOISE, Options, Settings, hdbscan};
+//!
+//! let line = [0.0, 1.0, 2.0, 5.0, 8.0, 9.0, 10.0];
+//! let settings = Settings { min_cluster_size: 3, ..Settings::default() };
+//! let found = hdbscan(&line, 1, &settings, &Options { k: 2, ..Options::default() })?;
+//! assert_eq!(found.labels, [0, 0, 0, NOISE, 1, 1, 1]);
+//! # Ok::<(), lowwater_cluster::Error>(())
+//! ```
 
 mod dendrogram;
 mod error;

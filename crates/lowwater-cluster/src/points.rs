@@ -57,6 +57,14 @@ impl<'a, T: Coordinate> Points<'a, T> {
         self.dimensions
     }
 
+    /// The row of the coordinate that is furthest from 0, and that coordinate.
+    pub(crate) fn largest(&self) -> (usize, f64) {
+        let values = self.coordinates.iter().map(|&value| value.into()).enumerate();
+        let further = |a: (usize, f64), b: (usize, f64)| if b.1.abs() > a.1.abs() { b } else { a };
+        let (at, value) = values.fold((0, 0.0), further);
+        (at / self.dimensions, value)
+    }
+
     /// One point's coordinates.
     pub fn row(&self, index: usize) -> &'a [T] {
         &self.coordinates[index * self.dimensions..][..self.dimensions]

@@ -4,6 +4,8 @@ mod centres;
 mod condense;
 mod medoid;
 mod select;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -108,7 +110,8 @@ pub fn hdbscan<T: Coordinate>(
     if finite.is_empty() {
         return Err(Error::NoneFinite);
     }
-    let found = cluster(Points::new(&finite, dimensions)?, settings, options)?;
+    let found = cluster(Points::new(&finite, dimensions)?, settings, options);
+    let found = found.map_err(|error| in_all_rows(error, &faults))?;
     Ok(Clustering {
         labels: spread(found.labels, &faults, INFINITE, MISSING),
         probabilities: spread(found.probabilities, &faults, 0.0, f64::NAN),
@@ -164,6 +167,17 @@ impl Fault {
         has(f64::is_nan)
             .then_some(Self::Missing)
             .or(has(f64::is_infinite).then_some(Self::Infinite))
+    }
+}
+
+/// An error about the finite rows, as one about all the rows.
+fn in_all_rows(error: Error, faults: &[Option<Fault>]) -> Error {
+    let rows: Vec<usize> = (0..faults.len()).filter(|&row| faults[row].is_none()).collect();
+    match error {
+        Error::TooFar(ends) => Error::TooFar(ends.map(|end| rows[end as usize] as u32)),
+        Error::TooLarge { row, value } => Error::TooLarge { row: rows[row], value },
+        Error::Neighbours { k, points } if k > 0 => Error::FewFinite { k, points },
+        other => other,
     }
 }
 

@@ -110,6 +110,7 @@ fn span<T: Coordinate>(points: Points<T>, job: &Job) -> Result<SpanningTree, Err
     if let Some(edge) = edges.last().filter(|edge| edge.weight.is_infinite()) {
         return Err(Error::TooFar(edge.ends));
     }
+    check_underflow(points, &bvh, &edges)?;
     let mut core_distances = vec![0.0; points.count()];
     if job.options.k > 1 {
         for (&row, &core) in bvh.rows.iter().zip(&cores) {
@@ -117,4 +118,22 @@ fn span<T: Coordinate>(points: Points<T>, job: &Job) -> Result<SpanningTree, Err
         }
     }
     Ok(SpanningTree { edges, core_distances })
+}
+
+/// Scaling down for a huge coordinate, such as the `f64::MAX` that stands for "no data", can make
+/// ordinary distances vanish. Scaling up loses only what plain arithmetic would lose too.
+fn check_underflow<T: Coordinate>(
+    points: Points<T>,
+    bvh: &Bvh,
+    edges: &[Edge],
+) -> Result<(), Error> {
+    let least_exact = bvh.unscaled(f64::MIN_POSITIVE);
+    let coordinates = |row: u32| points.row(row as usize).iter().map(|&value| value.into());
+    let mut light = edges.iter().take_while(|edge| edge.weight < least_exact);
+    if bvh.scale < 1.0 && light.any(|edge| coordinates(edge.ends[0]).ne(coordinates(edge.ends[1])))
+    {
+        let (row, value) = points.largest();
+        return Err(Error::TooLarge { row, value });
+    }
+    Ok(())
 }

@@ -179,6 +179,17 @@ fn no_size_of_coordinate_overflows_or_underflows() {
 }
 
 #[test]
+fn a_coordinate_that_drowns_the_others_is_named() {
+    let tree = |line: &[f64], k| spanning_tree(Points::new(line, 1).unwrap(), &with_k(k));
+    for (value, k) in [(f64::MAX, 1), (f64::MIN, 3), (1e300, 2)] {
+        assert_eq!(tree(&[0.0, 0.1, value, 0.3], k), Err(Error::TooLarge { row: 2, value }));
+    }
+    assert_eq!(weights(&tree(&[0.0, 0.1, 1e250, 0.1], 1).unwrap()), [0.0, 0.1, 1e250]);
+    assert_eq!(weights(&tree(&[0.0, -0.0, f64::MAX], 1).unwrap()), [0.0, f64::MAX]);
+    assert_eq!(weights(&tree(&[0.0, 1e-320, 1.0], 1).unwrap()), [0.0, 1.0]);
+}
+
+#[test]
 fn equal_rows_make_a_tree() {
     for (dimensions, count, k) in [(2, 300_000, 1), (2, 100_000, 5), (64, 20_000, 5)] {
         let coordinates = vec![0.3; count * dimensions];

@@ -22,6 +22,8 @@ pub const SHARE_OF_WORK: f64 = 0.6;
 /// Above this, inserting into sorted lanes costs more than selecting from a buffer.
 const MOST_SORTED: usize = 160;
 const POINTS_PER_TASK: usize = 2048;
+/// With a large `k`, this bounds a thread's memory and how long a cancellation waits.
+const NEIGHBOURS_PER_TASK: usize = 1 << 20;
 
 pub struct Neighbours {
     /// The squared core distance at each position.
@@ -47,6 +49,7 @@ impl Neighbours {
         let (mut cores, mut lists) = wanted.space(count);
         let (mut cores_left, mut lists_left) = (&mut cores[..], &mut lists[..]);
         let most = if dense.is_some() { dense::BLOCK } else { POINTS_PER_TASK };
+        let most = most.min(NEIGHBOURS_PER_TASK / wanted.count);
         let tasks = bvh.subtrees(most).into_iter().map(|subtree| {
             let positions = bvh.nodes[subtree].positions();
             let cores = cores_left.split_off_mut(..positions.len());
