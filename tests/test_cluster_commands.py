@@ -17,6 +17,7 @@ from lowwater.cluster import HDBSCAN, mst
 
 CENTRES = np.repeat([[0, 0], [9, 1200], [-2000, 5]], 10, axis=0)
 POINTS = np.round(CENTRES + np.random.default_rng(0).normal(size=(30, 2)), 4)
+GRID = list(np.ndindex(3, 4, 2))
 
 
 @pytest.fixture
@@ -99,6 +100,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(run, name):
         ("0\n1\n3\n7\n", "", [0, 1, 3, 7]),
         ("0,1\n1,0\n1,1\n", "", [[0, 1], [1, 0], [1, 1]]),
         ("x,y\n0,5\n1,9\n2,4\n", "", [[0, 5], [1, 9], [2, 4]]),
+        ("0,0\n1,0\n2,0\n", "", [[0, 0], [1, 0], [2, 0]]),
+        ("1,2\n2,3\n3,9\n4,4\n", "", [[1, 2], [2, 3], [3, 9], [4, 4]]),
+        ("".join(f"{i},{2 * i},7\n" for i in range(20)), "", [[i, 2 * i, 7] for i in range(20)]),
+        ("".join(f"{i * i},0.5\n" for i in range(20)), "", [[i * i, 0.5] for i in range(20)]),
+        ("".join(f"{a},{b},{c}\n" for a, b, c in GRID), "", GRID),
+        ("row,col\n1,5\n2,9\n3,5\n", "", [[1, 5], [2, 9], [3, 5]]),
         ("t\n1,5\n2,25\n", "--decimal comma", [1.5, 2.25]),
         ("1,500;2\n2,250;3\n", "--decimal comma", [[1.5, 2], [2.25, 3]]),
         ("1,500;2\n2,250;3\n", "--decimal point", [[1500, 2], [2250, 3]]),
@@ -137,6 +144,18 @@ def test_small_files_and_options(run, contents, options, points):
         ("0,1,2\n5,5,5\n1,1,3\n", "mst", "--header"),
         (rows("{i},{x},{y}"), "mst", "column 1 has a different whole number in each row"),
         ("serial,x,y\n" + rows("{key},{x},{y}"), "cluster", "column serial has a different"),
+        (rows("{i:.18e} {x} {y}"), "mst", "column 1 has a different"),
+        (rows("{i},{x:.0f}"), "mst", "column 1 has a different"),
+        (rows("{i}5,{x:.0f},{y:.0f}"), "mst", "column 1 has a different"),
+        ("x,y,serial\n" + rows("{x:.0f},{y:.0f},{key}"), "mst", "column serial has a different"),
+        ("1,3.25\n2,4.5\n3,9.75\n", "mst", "column 1 has a different"),
+        ("1,10,20\n2,15,25\n3,40,7\n", "mst", "column 1 has a different"),
+        ("n,x,y\n1,0,0\n2,1,0\n", "mst", "column n has a different"),
+        ("NO,O3\n1.5,3.1\n2.2,4\n", "mst", 'line 2: column NO has "1.5", but is named like an id'),
+        ("x,y,z\n1,2,3 m\n2,3,4 m\n", "mst", 'line 2: column z has "3 m"'),
+        ("[1,2,3]\n[4,5,6]\n", "mst", 'line 1: column 1 has "[1"'),
+        ("1\t2\n3 4\n5 7\n", "mst", "line 1: this row's separator"),
+        ("0\n1\n-1.7976931348623157e308\n", "mst", "row 2 has -1.7976931348623157e308"),
         ("id,label\n1,2\n2,3\n", "mst", "only numbers are ids or labels"),
         ("name,x\na,1\nb,2\nTotal,3\n", "mst", "line 4: this row sums up"),
         ('name,x,y\na,1,2\n"b,3,4\nc,5,6\nd",7,8\n', "mst", "line 3: a quote"),
@@ -198,6 +217,15 @@ def test_the_shared_sets_have_their_known_weights(run):
         for k, weight in expected[name].items():
             answer = run(shared(f"points/{name}").read_bytes(), f"mst -k {k}")
             assert answer["weight"] == pytest.approx(weight, rel=1e-12)
+
+
+def test_the_edges_are_those_of_arborx(run):
+    golden = np.loadtxt(shared("points/arborx_golden_edges.csv"), delimiter=",")
+    table = run(shared("points/arborx_golden.csv").read_bytes())["table"]
+    expected = {(min(a, b), max(a, b)): weight for a, b, weight in golden}
+    assert {(a, b): weight for a, b, weight in table.to_numpy()} == pytest.approx(
+        expected, abs=1e-8
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ use crate::table::{DecimalMark, parse_real};
 
 /// How spreadsheets, R, pandas and databases write a value that they lack.
 const MISSING: [&str; 9] = ["", "?", "NA", "N/A", "#N/A", "<NA>", "null", "none", "\\N"];
-/// A column of prices or shares is refused for its first cell, and not dropped as text.
-const DECORATIONS: [char; 11] = ['$', '€', '£', '¥', '%', '°', '(', ')', '\'', ' ', '\u{a0}'];
+/// A column of prices, shares or a list's ends is refused for its first cell, not dropped as text.
+const DECORATIONS: &str = "$€£¥%°()[]{}' \u{a0}";
 
 /// What this many rows have in common is no accident.
 pub const TELLING_ROWS: usize = 10;
@@ -19,7 +19,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(cell: &str) -> Self {
-        let bare = cell.trim_start_matches(['-', '−']).trim_matches(DECORATIONS);
+        let bare = cell.trim_start_matches(['-', '−']).trim_matches(|c| DECORATIONS.contains(c));
         if is_missing(cell) {
             Self::Missing
         } else if readings(bare) != [None; 2] {
@@ -37,6 +37,13 @@ pub fn is_missing(cell: &str) -> bool {
 /// Whether a cell is a whole number without a decimal mark, or empty.
 pub fn is_digits(cell: &str) -> bool {
     cell.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// `1.2.3`, `-2O`, `<0.5` or a spreadsheet's `#DIV/0!`.
+pub fn is_spoilt_number(cell: &str) -> bool {
+    cell.trim_start_matches(['-', '+', '.', '<', '>', '~'])
+        .starts_with(|c: char| c.is_ascii_digit())
+        || (cell.starts_with('#') && cell.ends_with(['!', '?']))
 }
 
 /// The number with a decimal point, and with a decimal comma.

@@ -42,7 +42,8 @@ impl Names<'_> {
     /// Whether the header says that the column identifies rows. pandas and R leave its name out.
     pub fn is_id(&self, column: usize) -> bool {
         let name = self.given(column);
-        (self.header.is_some() && column == 0 && name.is_empty()) || is_id_name(name)
+        let is_unnamed_first = self.header.is_some() && column == 0 && name.is_empty();
+        (is_unnamed_first || is_id_name(name)) && !self.is_axis(column)
     }
 
     /// Whether the header says that the column holds classes.
@@ -50,9 +51,13 @@ impl Names<'_> {
         LABEL_WORDS.contains(&self.given(column).to_lowercase().as_str())
     }
 
-    /// Whether the header says that the column is a coordinate.
+    /// Whether the header says that the column is a coordinate. `row` is one beside `col`.
     pub fn is_axis(&self, column: usize) -> bool {
+        let is = |at, name: &str| self.given(at).eq_ignore_ascii_case(name);
+        let is_col = |at| is(at, "col") || is(at, "column");
         is_axis_name(self.given(column))
+            || is_col(column)
+            || (is(column, "row") && (0..self.width).any(is_col))
     }
 
     /// The columns that `--columns` lists.

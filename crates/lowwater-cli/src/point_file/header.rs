@@ -1,6 +1,6 @@
 //! Tells titles, the header and the first row of data apart.
 
-use super::cells::{Kind, TELLING_ROWS, is_digits};
+use super::cells::{Kind, TELLING_ROWS, is_digits, is_spoilt_number};
 use super::columns::{is_axis_name, is_id_name};
 use crate::table::{MOST_TITLE_ROWS, Row};
 
@@ -38,8 +38,11 @@ impl<'a> Top<'a> {
             }
         };
         let titles = &self.rows[..header.unwrap_or(first_data)];
-        match titles.iter().find(|row| self.count(row, Kind::Number) > 1) {
-            Some(row) => Err(row.fault("this row of numbers is above the header")),
+        match titles.iter().find(|row| self.count(row, Kind::Number) > 1 || is_numbers(row)) {
+            Some(row) if header.is_some() => {
+                Err(row.fault("this row of numbers is above the header"))
+            }
+            Some(row) => Err(row.fault("this row's separator is not that of the others")),
             None => Ok((header, first_data)),
         }
     }
@@ -101,11 +104,13 @@ impl<'a> Top<'a> {
     }
 }
 
-/// `1.2.3`, `-2O`, `<0.5` or a spreadsheet's `#DIV/0!`.
-fn is_spoilt_number(cell: &str) -> bool {
-    cell.trim_start_matches(['-', '+', '.', '<', '>', '~'])
-        .starts_with(|c: char| c.is_ascii_digit())
-        || (cell.starts_with('#') && cell.ends_with(['!', '?']))
+/// Several numbers and nothing else, whatever parts them.
+fn is_numbers(row: &Row) -> bool {
+    let words =
+        || row.cells().flat_map(|cell| cell.split([' ', '\t', ';', '|'])).filter(|w| !w.is_empty());
+    let is_number =
+        |word: &str| word.split_terminator(',').all(|part| Kind::of(part) == Kind::Number);
+    words().all(is_number) && words().flat_map(|word| word.split_terminator(',')).count() > 1
 }
 
 /// `[m]`, `(kg)`, or a unit that repeats, which names do not.

@@ -6,6 +6,7 @@ mod columns;
 mod header;
 mod layout;
 mod text;
+mod unnamed_ids;
 
 use std::fs::File;
 use std::io::{self, Read};

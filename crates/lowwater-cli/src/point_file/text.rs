@@ -1,21 +1,19 @@
 //! Points in a CSV file.
 
-use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::cells::{Kind, TELLING_ROWS, is_digits, is_missing, quoted};
+use super::cells::{Kind, is_missing, is_spoilt_number, quoted};
 use super::columns::Names;
-use super::layout::{Layout, SAMPLE_ROWS};
+use super::layout::Layout;
+use super::unnamed_ids::Numbers;
 use super::{Coordinates, Ids, NotFinite, PointFile, ReadOptions};
 use crate::table::{DecimalMark, Row, Rows, parse_real};
 
 /// The layout is judged by this much text and then this many lines, since rows may be very long.
 const SAMPLE_BYTES: u64 = 1 << 18;
 const SAMPLE_LINES: usize = 64;
-/// Fewer rows than this do not show that a column is an id.
-const ID_ROWS: usize = 3;
 const TOTALS: [&str; 5] = ["total", "grand total", "sum", "mean", "average"];
 
 /// Every row beneath the header becomes a point, or is refused with its line.
@@ -46,7 +44,8 @@ pub fn read(file: impl Read, options: &ReadOptions, rule: NotFinite) -> Result<P
     }
     reader.check_total(&last)?;
     if options.columns.is_empty() {
-        reader.check_for_ids(&values)?;
+        reader.check_left_out()?;
+        Numbers { values: &values, names: &reader.names, chosen: &reader.chosen }.check()?;
     }
     let (columns, left_out) = reader.names.divide(&reader.chosen);
     let (coordinates, ids) = (Coordinates::Double(values), reader.id.map(|_| ids));
@@ -134,6 +133,29 @@ impl<'a> Reader<'a> {
         row.fault(format!("column {:.60} has {content}, {cause}", self.names.of(column)))
     }
 
+    /// A column is not left out if its name and its cells disagree.
+    fn check_left_out(&self) -> Result<(), String> {
+        let sample = &self.layout.sample;
+        for column in (0..self.names.width).filter(|at| self.chosen.binary_search(at).is_err()) {
+            let all = |test: &dyn Fn(&str) -> bool| sample.iter().all(|row| test(row.cell(column)));
+            let value = |cell: &str| parse_real(cell, self.mark);
+            let has_fraction =
+                |row: &&Row| value(row.cell(column)).is_some_and(|v| v.fract().abs() > 0.0);
+            if self.names.is_axis(column) && all(&is_spoilt_number) {
+                return Err(self.fault(&sample[0], column, "which is not a number"));
+            }
+            let is_numeric = || all(&|cell| value(cell).is_some() || is_missing(cell));
+            if self.names.is_id(column)
+                && is_numeric()
+                && let Some(row) = sample.iter().find(has_fraction)
+            {
+                let cause = "but is named like an id; choose the coordinates with --columns";
+                return Err(self.fault(row, column, cause));
+            }
+        }
+        Ok(())
+    }
+
     fn check_total(&self, last: &Row) -> Result<(), String> {
         let first = last.cell(0).trim_end_matches(':').to_lowercase();
         let is_alone = self.layout.sample.iter().filter(|r| r.cell(0) == last.cell(0)).count() < 2;
@@ -141,37 +163,5 @@ impl<'a> Reader<'a> {
             return Err(last.fault("this row sums up the others; delete it, or rename it"));
         }
         Ok(())
-    }
-
-    /// An id that no name gives away would outweigh the real coordinates.
-    fn check_for_ids(&self, values: &[f64]) -> Result<(), String> {
-        let width = self.chosen.len();
-        if width < 2 || values.len() < ID_ROWS * width {
-            return Ok(());
-        }
-        let column = |at: usize| values[at..].iter().step_by(width);
-        let is_written_whole =
-            |at: usize| self.layout.sample.iter().all(|row| is_digits(row.cell(self.chosen[at])));
-        let counts_rows = |at| column(at).zip(column(at).skip(1)).all(|(a, b)| b - a == 1.0);
-        let is_distinct = |at| {
-            let mut seen = HashSet::new();
-            column(at).take(SAMPLE_ROWS).all(|value| seen.insert(value.to_bits()))
-        };
-        let is_telling = values.len() >= TELLING_ROWS * width;
-        let leads_fractions =
-            |at| at == 0 && is_telling && !(1..width).any(is_written_whole) && is_distinct(at);
-        let is_suspect = |&at: &usize| {
-            !self.names.is_axis(self.chosen[at])
-                && is_written_whole(at)
-                && (counts_rows(at) || leads_fractions(at))
-        };
-        match (0..width).find(is_suspect) {
-            Some(at) if !(0..width).all(counts_rows) => Err(format!(
-                "column {:.60} has a different whole number in each row, and may be an id; \
-                 choose the coordinates with --columns, by name or by position from 1",
-                self.names.of(self.chosen[at])
-            )),
-            _ => Ok(()),
-        }
     }
 }
