@@ -253,6 +253,8 @@ def test_what_is_not_supported_is_named(settings):
         (np.zeros((2, 2, 2)), 1, "shape"),
         ([[0, 1], [2, np.nan]], 1, "row 1 has NaN in column 1"),
         (np.ma.array([1, 2, 3], mask=[0, 0, 1]), 1, "row 2 has NaN"),
+        (pd.DataFrame({"x": [1, 2], "y": [3, None]}, dtype="Float64"), 1, "row 1 has NaN"),
+        ([[0, 1], [2, 3], [4]], 1, "row 2 has length 1"),
         ([[0], [1]], 3, "k is 3"),
         ([[0], [1]], 0, "k must be"),
         ([1j, 2], 1, "real numbers"),

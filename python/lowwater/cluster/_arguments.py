@@ -1,7 +1,9 @@
 """Checks what callers pass, and gives it the form that the core reads."""
 
 import sys
+from collections.abc import Sequence
 from numbers import Integral
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,12 @@ def matrix(points: ArrayLike) -> NDArray[np.floating]:
         raise TypeError("sparse points are not supported; pass points.toarray()")
     if np.ma.is_masked(points):
         points = np.ma.filled(np.ma.asarray(points).astype(np.float64), np.nan)
+    if isinstance(points, (list, tuple)):
+        _check_lengths(points)
     array = np.asarray(points)
+    if array.dtype == object and hasattr(points, "isna"):
+        # pandas' NA is no float.
+        array = np.where(points.isna(), np.nan, array)
     if array.dtype.kind not in "biufO":
         raise TypeError(f"the points must be real numbers, but are {array.dtype}")
     if array.ndim not in (1, 2):
@@ -30,3 +37,10 @@ def matrix(points: ArrayLike) -> NDArray[np.floating]:
     is_narrow = array.dtype.kind == "f" and array.dtype.itemsize <= 4
     rows = array.reshape(len(array), -1)
     return np.require(rows, np.float32 if is_narrow else np.float64, ["C", "A"])
+
+
+def _check_lengths(rows: Sequence[Any]) -> None:
+    lengths = [length_hint(row, 1) for row in rows]
+    for row, length in enumerate(lengths):
+        if length != lengths[0]:
+            raise ValueError(f"row {row} has length {length}, but row 0 has length {lengths[0]}")
