@@ -7,7 +7,7 @@ RUST := Cargo.lock $(shell find crates -name Cargo.toml -o -path '*/src/*' -type
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-install lint bench
 
 setup: $(VENV)/built
 
@@ -28,15 +28,22 @@ test: setup
 	cargo test --locked --workspace
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
+# ROUTES=wheel picks one of wheel, sdist, git and cargo.
+test-install: setup
+	$(BIN)/python -m pytest -m install -k "$(ROUTES)" tests/test_install.py
+
 lint: setup
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps --quiet
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
 BENCHES ?= planning budgets against_checkpointing paper_table first_step changing_shapes \
-	packing deploy collectives segmenting cost_model splitting compiled runtime sweep report
+	packing deploy collectives segmenting cost_model splitting compiled runtime sweep report \
+	spanning
 
 bench: setup
+	$(BIN)/python -m pip install --quiet --group bench
 	for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py || exit; done

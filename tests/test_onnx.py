@@ -360,11 +360,9 @@ def test_a_back_end_without_sub_tensors_needs_a_larger_pool(plan, tmp_path, capf
         assert in_process(capfd, *line)["ok"]
 
 
-def test_an_output_that_is_a_constant_has_a_place(plan):
+def test_an_output_that_is_a_constant_stays_with_the_weights(plan):
     model = """
         g (float[2, 3] x) => (y, size, size, kept) <float[2] w = {1, 2}> {
             y = Relu(x) size = Shape(x) kept = Dropout(w)
         }"""
-    answer = plan(model)
-    assert sizes(answer) == {"x": 24, "y": 24, "size": 16, "kept": 8}
-    assert len({offsets(answer)[name] for name in ("y", "size", "kept")}) == 3
+    assert sizes(plan(model)) == {"x": 24, "y": 24}

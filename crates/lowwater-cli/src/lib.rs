@@ -1,4 +1,9 @@
 //! The `lowwater` command, as a library so that the Python package can offer it too.
+//!
+//! ```
+//! assert_eq!(lowwater_cli::run(["lowwater", "--version"]), 0);
+//! assert_eq!(lowwater_cli::run(["lowwater", "plan", "absent.onnx"]), 2);
+//! ```
 
 mod answer;
 mod backends;

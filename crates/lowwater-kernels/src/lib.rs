@@ -2,6 +2,12 @@
 //! does not depend on the number of threads. Images have their channels last.
 //!
 //! They are a crate of their own so that development builds can optimise them fully.
+//!
+//! ```
+//! let mut row = [0.0, 3.0_f32.ln()];
+//! lowwater_kernels::rows::softmax(&mut row, false);
+//! assert!((row[0] - 0.25).abs() < 1e-6 && (row[1] - 0.75).abs() < 1e-6);
+//! ```
 
 mod activation;
 mod channelwise;

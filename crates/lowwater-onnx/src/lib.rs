@@ -2,6 +2,17 @@
 //!
 //! [`Model::open`] inlines functions, folds shape arithmetic and infers every shape. Weights stay
 //! in their files until [`Data::read_at`] is asked for them. `docs/onnx.md` has the rules.
+//!
+//! ```
+//! use lowwater_onnx::{Lowering, Model};
+//!
+//! let model = Model::open("tests/fixtures/doubled.onnx", &[("batch".into(), 8)].into())?;
+//! let graph = model.to_graph(Lowering::default())?;
+//! let plan = lowwater::deploy::deploy(&graph, &lowwater::Options::default())?.placed.plan;
+//! // Each operator writes over its input, which is 8 by 4 floats.
+//! assert_eq!(plan.arena_bytes, Some(128));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod attribute;
 mod data;

@@ -54,12 +54,7 @@ impl Program {
         weights: &mut Weights,
         options: &lowwater::Options,
     ) -> Result<Self, RuntimeError> {
-        let lowering = Lowering {
-            in_place: false,
-            constant_outputs: false,
-            alignment: ALIGNMENT as u64,
-            ..<_>::default()
-        };
+        let lowering = Lowering { in_place: false, alignment: ALIGNMENT as u64, ..<_>::default() };
         let mut spec = model.to_spec(lowering)?;
         let owners = owners(&model, &spec);
         describe_kernels(&mut spec, &model, &operators, &owners);

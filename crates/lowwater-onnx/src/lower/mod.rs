@@ -20,21 +20,13 @@ pub struct Lowering {
     pub in_place: bool,
     /// The inputs of a concatenation and the outputs of a split may lie inside the whole.
     pub sub_tensors: bool,
-    /// An output that is a constant has a place too, which the caller fills as it does an input's.
-    pub constant_outputs: bool,
     /// A power of two that every tensor's offset is a multiple of.
     pub alignment: u64,
 }
 
 impl Default for Lowering {
     fn default() -> Self {
-        Self {
-            views: true,
-            in_place: true,
-            sub_tensors: true,
-            constant_outputs: true,
-            alignment: 16,
-        }
+        Self { views: true, in_place: true, sub_tensors: true, alignment: 16 }
     }
 }
 
@@ -47,14 +39,7 @@ impl Model {
     /// The same before it is validated, for a caller that adds workspaces or pools.
     pub fn to_spec(&self, lowering: Lowering) -> Result<GraphSpec, OnnxError> {
         let outputs: Vec<_> = self.outputs.iter().map(|&(_, id)| id).collect();
-        let mut builder = Builder::new(self, lowering);
-        let mut inputs = self.inputs.clone();
-        for &id in outputs.iter().filter(|_| lowering.constant_outputs) {
-            if builder.placed.insert(id) && self.values[id].constant.is_some() {
-                inputs.push(id);
-            }
-        }
-        builder.build(&inputs, &self.nodes, &outputs)
+        Builder::new(self, lowering).build(&self.inputs, &self.nodes, &outputs)
     }
 }
 
@@ -65,16 +50,14 @@ struct Builder<'m> {
     declared: HashSet<ValueId>,
     /// Values that are held elsewhere: constants, and what a body captures.
     resident: HashSet<ValueId>,
-    /// Values that must be in the arena, and so cannot be views of those.
-    placed: HashSet<ValueId>,
     /// For each view, the value that owns its bytes and the node that makes the view.
     views: HashMap<ValueId, (ValueId, &'m Node)>,
 }
 
 impl<'m> Builder<'m> {
     fn new(model: &'m Model, lowering: Lowering) -> Self {
-        let (declared, resident, placed, views) = Default::default();
-        Self { model, lowering, spec: GraphSpec::default(), declared, resident, placed, views }
+        let (declared, resident, views) = Default::default();
+        Self { model, lowering, spec: GraphSpec::default(), declared, resident, views }
     }
 
     fn build(
@@ -140,11 +123,9 @@ impl<'m> Builder<'m> {
         for body in &node.bodies {
             op.workspace = op.workspace.max(self.peak_of(body)?);
         }
-        let may_view = |(input, output): &(ValueId, ValueId)| {
-            self.lowering.views
-                && !(self.placed.contains(output) && self.resident.contains(&self.storage(*input)))
-        };
-        if let Some((input, output)) = sharing::view(self.model, node).filter(may_view) {
+        if let Some((input, output)) =
+            sharing::view(self.model, node).filter(|_| self.lowering.views)
+        {
             let owner = self.storage(input);
             let view = Some(ViewSpec { parent: self.name(owner), offset: 0 });
             self.declare(output, TensorSpec { view, ..TensorSpec::default() });
