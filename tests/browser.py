@@ -1,10 +1,9 @@
 """Opens a report in Chromium, and fails on any console error or request."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
+from needs import go_without
 from playwright.sync_api import sync_playwright
 
 OFFLINE = [
@@ -21,7 +20,7 @@ OFFLINE = [
 def chromium():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on PATH")
+        go_without("there is no chromium on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
 

@@ -1,24 +1,11 @@
-"""Running the `lowwater` command, and finding the shared data."""
+"""Running the `lowwater` command."""
 
 import json
-import os
 import random
 import subprocess
 import sys
-from pathlib import Path
-
-import pytest
 
 from lowwater import _core
-
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
-
-
-def shared(name):
-    path = SHARED / name
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is absent")
-    return path
 
 
 def command(*arguments, status=0):

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
-from command_line import corruptions, in_process, shared
+from command_line import corruptions, in_process
+from needs import shared
 from numpy.testing import assert_array_equal
 
 from lowwater.cluster import HDBSCAN, mst

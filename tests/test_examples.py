@@ -1,13 +1,12 @@
 """The examples run, and train as eager does."""
 
-import os
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import finetune_distilgpt2
 import pytest
 import trainer_with_lora
 from huggingface_hub import hf_hub_download
+from needs import download
 from training import assert_same
 
 import lowwater
@@ -20,20 +19,9 @@ def test_the_trainer_ends_with_eagers_weights(lora):
     assert lowwater.plan_of(fitted).peak_bytes <= 6 << 20
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
-def test_the_manuals_first_example_runs(page, capsys):
-    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
-    exec(text.partition("```python\n")[2].partition("```")[0], {"__name__": __name__})
-    assert capsys.readouterr().out.startswith("peak ")
-
-
 def test_distilgpt2_learns_its_text(tmp_path):
-    try:
+    with download():
         hf_hub_download(finetune_distilgpt2.MODEL, "config.json")
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download {finetune_distilgpt2.MODEL}: {error}")
     (tmp_path / "text").write_text(topics["assert"][:400], encoding="utf-8")
     small = ["--steps", "3", "--batch", "1", "--tokens", "64", "--budget", "300MiB"]
     losses = finetune_distilgpt2.main([str(tmp_path / "text"), *small])

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import onnx
 import pytest
-from command_line import command, corruptions, in_process, shared
+from command_line import command, corruptions, in_process
+from needs import shared
 from onnx import helper, numpy_helper, parser
 
 # The least arena known, with in-place reuse where it helps.

@@ -15,6 +15,7 @@ import onnxruntime
 import psutil
 import pytest
 from command_line import command, in_process
+from needs import download
 from onnx import numpy_helper, parser
 from runtime import peak_mib
 
@@ -303,12 +304,8 @@ def test_a_forked_process_can_use_and_drop_a_session(save):
 
 
 def test_a_published_transformer_runs_natively():
-    try:
+    with download():
         path = onnx_zoo.path_of("minilm")
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download MiniLM: {error}")
     tokens = np.random.default_rng(0).integers(30_000, size=(2, 9))
     mask = np.int64([[1] * 9, [1] * 5 + [0] * 4])
     feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": tokens % 2}

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from command_line import command, corruptions, in_process, shared
+from command_line import command, corruptions, in_process
 from flatbuffers import flexbuffers
+from needs import shared
 from tflite_models import SAME, VALID, Model, Subgraph, run, schema
 
 # The least head known with any kernels, and with the reference kernels.
