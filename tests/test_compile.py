@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
+from needs import cpp_compiler
 from torch import nn
 from training import assert_keeps_budget, assert_same, assert_trains_as_eager, gradients
 
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("error:Inductor cannot compile")
 
 @pytest.fixture(autouse=True)
 def seeded():
+    cpp_compiler()
     torch.manual_seed(0)
 
 
