@@ -37,7 +37,10 @@ def finished_dump():
     entry = {"collective_seq_id": 1, "p2p_seq_id": 0, "record_id": 0, "op_id": 0, "pg_id": 0}
     entry |= {"process_group": ["0", "default_pg"], "profiling_name": "gloo:barrier"}
     entry |= {f"{side}_{fact}": [] for side in ("input", "output") for fact in ("sizes", "dtypes")}
-    return {"entries": [entry | {"is_p2p": False, "retired": True, "state": "completed"}]}
+    return {
+        "version": "2.10",
+        "entries": [entry | {"is_p2p": False, "retired": True, "state": "completed"}],
+    }
 
 
 @pytest.fixture
