@@ -298,3 +298,16 @@ def test_random_models_at_random_budgets(seed):
     budget = rng.randint(lowest.peak_bytes, lowest.plain_peak_bytes)
     step = assert_trains_as_eager(loss, model, data, budget, exact=True)
     assert assert_keeps_budget(step, model, *data[0]) <= budget
+
+
+def test_every_kind_of_draw_is_eagers():
+    def loss(model, x):
+        y = model(x)
+        y = y * torch.rand(y.shape) + torch.randn_like(y) * torch.randint(3, y.shape)
+        y = nn.functional.rrelu(y[torch.randperm(len(y))], training=True) * torch.randn(y.shape)
+        y = y * torch.poisson(torch.rand_like(y)) * torch.empty_like(y).exponential_()
+        y = torch.native_dropout(y, 0.2, True)[0] * torch.bernoulli(y.detach().sigmoid())
+        return y.gather(1, torch.multinomial(y.detach().softmax(1), 4)).square().mean()
+
+    step = assert_trains_as_eager(loss, nn.Linear(16, 16), [(torch.randn(512, 16),)] * 2)
+    assert lowwater.plan_of(step).extra_cost > 0

@@ -4,8 +4,10 @@ import copy
 import inspect
 import io
 import json
+import pickle
 import subprocess
 import sys
+from types import MethodType
 
 import pytest
 import torch
@@ -77,6 +79,8 @@ def test_a_senseless_budget_is_refused_at_once(budget):
 def test_other_misuse_is_named():
     with pytest.raises(TypeError, match="budget is a bool"):
         lowwater.fit(mean_square, True)
+    with pytest.raises(TypeError, match="not its class"):
+        lowwater.fit(nn.Tanh)
     with pytest.raises(ValueError, match="strategy"):
         lowwater.fit(mean_square, strategy="best")
     with pytest.raises(TypeError, match=r"lowwater\.fit returned"):
@@ -145,6 +149,70 @@ def test_a_copy_has_its_own_weights_and_the_same_budget(duplicate):
     assert_same(gradients(twin), before)
     assert_same(gradients(model), before)
     assert lowwater.plan_of(twin).budget_bytes == 4 << 20
+
+
+def doubled(module, x):
+    return nn.Sequential.forward(module, x) * 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_keeps_a_forward_that_was_replaced(duplicate):
+    model = mlp(depth=1)
+    model.forward = MethodType(doubled, model)
+    assert torch.equal(model(X), duplicate(lowwater.fit(model))(X))
+
+
+@lowwater.fit
+def decorated(model, x):
+    return mean_square(model, x)
+
+
+def test_a_decorated_function_pickles():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda model: torch.export.export(model, (X,)).module(),
+        lambda model: torch.export.export(model, (X,), strict=True).module(),
+        lambda model: torch.fx.symbolic_trace(nn.Sequential(model)),
+    ],
+)
+def test_a_fitted_module_exports_as_its_plain_self(export):
+    exported = export(lowwater.fit(mlp(depth=1), "1KiB"))
+    assert torch.equal(exported(X), mlp(depth=1)(X))
+
+
+def under_a_hook_that_breaks(model):
+    with model[1].register_forward_hook(lambda *_: print(end="")):
+        model(X)
+
+
+def under_vmap(model):
+    assert torch.equal(torch.vmap(model)(X[None]), torch.vmap(mlp(depth=3))(X[None]))
+
+
+@pytest.mark.parametrize("call", [under_a_hook_that_breaks, under_vmap])
+def test_a_call_that_cannot_be_one_graph_leaves_later_plans_alone(call):
+    model = lowwater.fit(mlp(depth=3), "1GiB")
+    model(X)
+    before = lowwater.plan_of(model)
+    call(model)
+    for later in (model, lowwater.fit(mlp(depth=3), "1GiB")):
+        later(X)
+        assert lowwater.plan_of(later).graph_json == before.graph_json
+
+
+def test_an_error_in_a_model_of_torchs_own_layers_names_the_callers_line():
+    with pytest.raises(lowwater.BudgetError, match=r"test_fit\.py:\d+"):
+        lowwater.fit(nn.Sequential(mlp(depth=2), nn.Linear(64, 1)), 1, exact=True)(X)
+
+
+def test_without_torch_the_error_says_what_to_install():
+    code = "import sys; sys.modules['torch'] = None; import lowwater; lowwater.fit"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "lowwater[torch]" in ended.stderr
 
 
 def test_fitting_again_replaces_the_budget():

@@ -1,5 +1,10 @@
 """The PyTorch front end. `docs/architecture.md` has a map of its files."""
 
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError('this needs PyTorch: pip install "lowwater[torch]"', name="torch")
+
 from lowwater.torch.fitted import fit, plan_of
 from lowwater.torch.segmenting import segment
 

@@ -263,4 +263,4 @@ def _rehearse(node: Node, slots: frozenset[int], device: torch.device) -> _Rehea
         return _Rehearsal(peak, tuple(outputs))
 
     key = (devices.kernel_settings(), device, node.name(), slots, tuple(layouts), targets)
-    return probe.remembered(key, lambda: probe.aside(run, device))
+    return probe.remembered(key, lambda: probe.aside(run))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lowwater.errors import CaptureError
 from lowwater.plan import Plan, Reach
-from lowwater.torch import backward_outline, bridge, devices, lowering, origins, private
+from lowwater.torch import backward_outline, bridge, devices, lowering, origins, planner, private
 from lowwater.torch.backward_outline import Outline, Turn
 from lowwater.torch.capture import Used
 from lowwater.torch.invocation import Invocation
@@ -41,7 +41,8 @@ class BrokenStep:
         self.ledger = Ledger(device, self._demand, self._before_change)
         self._scripts, self._library, self._limit = scripts, scripts.library, scripts.limit
         self._sizes = tuple(size for tensor in tensors for size in tensor.shape)
-        script = scripts.find(self._sizes)
+        with planner.lock:
+            script = scripts.find(self._sizes)
         self._script = script if script is not None and script.choices else None
         self._first_node = private.next_sequence_number()
         self._cause = ""
@@ -71,10 +72,8 @@ class BrokenStep:
             self._before_change(private.storage_id(inputs[value]))
         self._carried.append(lowering.carried_bytes(trace, self.ledger.device))
         beside = self.ledger.live + sum(self._carried)
-        choice = self._scripted(invocation, beside + self._reserve)
-        if choice is None:
-            self._leave_script()
-            choice = self._lean_forward(invocation, beside + self._reserve, invocation.run.inputs())
+        with planner.lock:
+            choice = self._choose_forward(invocation, beside + self._reserve)
         outputs = bridge.call(invocation, args, choice.program, choice.request.used, self)
         self._invocations.append(invocation)
         self._forwards.append(choice)
@@ -92,7 +91,7 @@ class BrokenStep:
         keys = enumerate(invocation.shape.template.results_kind for invocation in self._invocations)
         known = {key[0]: self._scripts.used[key] for key in keys if key in self._scripts.used}
         device = self.ledger.device
-        with private.without_dispatch_modes():
+        with private.without_dispatch_modes(), planner.lock:
             outline = backward_outline.outline(
                 roots, self._invocations, known, self._first_node, device
             )
@@ -117,7 +116,8 @@ class BrokenStep:
                 invocation.drop_saved()
             self._scripts.is_retained |= is_newly_retained
             self._expect(self._outline, index, used)
-            self._settle_lean(self._outline, may_plan=False)
+            with planner.lock:
+                self._settle_lean(self._outline, may_plan=False)
         self._shed(self._invocations[index + 1 :])  # Their turn has passed.
         invocation.program, invocation.used = self._backwards[index].program, used
 
@@ -140,6 +140,12 @@ class BrokenStep:
     def _before_change(self, storage: int) -> None:
         for invocation in self._invocations:
             self.ledger.follow(invocation.run.copy_inputs_on(storage))
+
+    def _choose_forward(self, invocation: Invocation, beside: int) -> Choice:
+        if choice := self._scripted(invocation, beside):
+            return choice
+        self._leave_script()
+        return self._lean_forward(invocation, beside, invocation.run.inputs())
 
     def _scripted(self, invocation: Invocation, beside: int) -> Choice | None:
         script, index = self._script, len(self._invocations)

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -14,7 +15,7 @@ from lowwater.torch import devices
 _OPTIMIZER_COPIES = 2
 # The rest is for fragmentation, and for what libraries allocate behind torch's back.
 _AUTO_SHARE = 0.8
-_FORMS = 'bytes, a size such as "2GiB", a percentage such as "25%", "min" or "auto"'
+_FORMS = 'bytes, a size such as "2GiB", a percentage above 0 such as "25%", "min" or "auto"'
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,12 @@ class Budget:
             return cls("min")
         if text == "auto":
             return cls("auto")
-        try:
+        with suppress(ValueError):
             if not text.endswith("%"):
                 return cls("bytes", _core.parse_size(given))
-            percent = float(text[:-1])
-            if not 0 < percent < 1e6:
-                raise ValueError("a percentage must be above 0")
-        except ValueError as error:
-            raise ValueError(f"cannot read budget={given!r}: {error}; give {_FORMS}") from None
-        return cls("percent", percent)
+            if 0 < (percent := float(text[:-1])) < 1e6:
+                return cls("percent", percent)
+        raise ValueError(f"cannot read budget={given!r}; give {_FORMS}")
 
 
 def automatic_bytes(device: torch.device, trained: Iterable[torch.Tensor]) -> int:

@@ -98,12 +98,14 @@ class Template:
         return self.symbols.admit(sizes) if self.symbols.env else tuple(sizes) == self._sizes
 
     def trace(self, used: Used, sizes: tuple[float, ...]) -> Trace:
-        if (used, sizes) not in self._traces:
-            symbolic = self.backward(used).trace
-            if not self.admits(sizes):
-                raise UntraceableError(f"{self._recorder.origin.line}: it differs at these sizes")
-            self._traces[used, sizes] = self.symbols.instantiate(symbolic, sizes)
-        return self._traces[used, sizes]
+        with private.compile_lock:
+            if (used, sizes) not in self._traces:
+                symbolic = self.backward(used).trace
+                if not self.admits(sizes):
+                    line = self._recorder.origin.line
+                    raise UntraceableError(f"{line}: it differs at these sizes")
+                self._traces[used, sizes] = self.symbols.instantiate(symbolic, sizes)
+            return self._traces[used, sizes]
 
     def backward(self, used: Used) -> Backward:
         if used not in self._backwards:
@@ -117,6 +119,7 @@ class Template:
         torch.clear_autocast_cache()
         try:
             with (
+                private.compile_lock,
                 private.without_dispatch_modes(),
                 private.without_saved_tensor_hooks(),
                 torch.autograd.set_multithreading_enabled(False),

@@ -2,16 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from types import MethodType
+import pkgutil
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import closing, suppress
+from types import CodeType, MethodType
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import nn
 
 from lowwater.plan import Plan
-from lowwater.torch import private, region
+from lowwater.torch import entries, private, region
 from lowwater.torch.broken import BrokenStep
 from lowwater.torch.budget import Budget
 from lowwater.torch.heap import heap
@@ -49,6 +50,8 @@ def fit(
     """
     if not callable(step):
         raise TypeError(f"fit takes a function or a module, not a {type(step).__name__}")
+    if isinstance(step, type):
+        raise TypeError(f"fit takes a module, not its class: write fit({step.__name__}(...))")
     if strategy not in ("search", "checkpoints"):
         raise ValueError(f'strategy is "search" or "checkpoints", not {strategy!r}')
     settings = Settings(Budget.parse(budget), strategy, exact, compile)
@@ -82,46 +85,66 @@ class Fitted:
         self.step = step
         self.plan: Plan | None = None
         self._settings = settings
-        self._entry: Callable[..., Any] | None = None
+        self._entries: dict[Hashable, entries.Entry] = {}
         limit = Limit(settings.budget)
         self._whole = WholeSteps(settings, limit, self._report)
         self._scripts = Scripts(settings, limit, self._report)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or region.is_inside_step():
+        if not torch.is_grad_enabled() or region.is_inside_step() or private.is_being_traced():
             return self.step(*args, **kwargs)
         return self._call(args, kwargs)
 
     def __get__(self, instance: object, _owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it from a module's `forward`."""
+        return self.step.__code__
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Pickle looks functions and methods up by name, and would find this wrapper instead.
         owner = getattr(self.step, "__self__", None)
         if isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
-            # By name, the bound method would be looked up on the module, and find this wrapper.
-            return _refit_forward, (owner, self._settings)
+            function = cast(MethodType, self.step).__func__
+            own = None if function is type(owner).forward else function
+            return _refit_forward, (owner, self._settings, own)
+        name: str = getattr(self, "__qualname__", "")
+        with suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return name
         return Fitted, (self.step, self._settings)
 
     @torch.compiler.disable
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._entry is None:
-            heap.respect_cap()
-            self._entry = region.entry_for(self.step, [*args, *kwargs.values()])
+        entry = self._entry([*args, *kwargs.values()])
         heap.start_step()
         call = _Call(self._whole, BrokenStep(self._scripts, (args, kwargs)))
         with closing(call.broken.ledger):
             with region.running(call, (args, kwargs)), call.broken.ledger:
-                result = self._entry(self.step, args, kwargs)
+                result = entry(self.step, args, kwargs)
             if not call.is_whole:
                 call.broken.finish(result)
         return result
+
+    def _entry(self, args: Sequence[Any]) -> entries.Entry:
+        if private.is_under_functorch():  # Dynamo would give up, on later calls too.
+            return entries.enter
+        kind = entries.kind_of(self.step, args)
+        if kind not in self._entries:
+            heap.respect_cap()
+            self._entries[kind] = entries.compiled(kind)
+        return self._entries[kind]
 
     def _report(self, plan: Plan) -> None:
         self.plan = plan
 
 
-def _refit_forward(module: nn.Module, settings: Settings) -> Fitted:
-    return Fitted(MethodType(type(module).forward, module), settings)
+def _refit_forward(
+    module: nn.Module, settings: Settings, function: Callable[..., Any] | None = None
+) -> Fitted:
+    return Fitted(MethodType(function or type(module).forward, module), settings)
 
 
 class _Call:

@@ -53,8 +53,11 @@ def filled(
     return tensor if fill is None else tensor.fill_(fill)
 
 
-def draw_mask(shape: list[int], stride: list[int], keep: float) -> Tensor:
-    return torch.empty_strided(shape, stride, dtype=torch.bool, device="cpu").bernoulli_(keep)
+def draw_mask(
+    shape: list[int], stride: list[int], keep: float, generator: torch.Generator | None = None
+) -> Tensor:
+    mask = torch.empty_strided(shape, stride, dtype=torch.bool, device="cpu")
+    return mask.bernoulli_(keep, generator=generator)
 
 
 def reusable(call: Call, values: Sequence[Value]) -> list[int]:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -110,14 +111,16 @@ class Ledger(private.TorchDispatchMode):
         def rehearse() -> int:
             positional = map_leaves(args, stand_in)
             named = {name: map_leaves(arg, stand_in) for name, arg in kwargs.items()}
-            return probe.peak_of(lambda: op(*positional, **named), self.device)
+            draws = operators.may_draw(op, args, kwargs)
+            with devices.generator_restored(self.device) if draws else nullcontext():
+                return probe.peak_of(lambda: op(*positional, **named), self.device)
 
         if not private.schema(op).returns or any(_is_opaque(arg) for arg in given):
             return 0
-        if torch.Tag.dynamic_output_shape in op.tags:
-            return probe.aside(rehearse, self.device)
+        if torch.Tag.dynamic_output_shape in op.tags or operators.selectors(op, args, kwargs):
+            return probe.aside(rehearse)
         key = (devices.kernel_settings(), self.device, op, *kwargs, *map(_describe, given))
-        return probe.remembered(key, lambda: probe.aside(rehearse, self.device))
+        return probe.remembered(key, lambda: probe.aside(rehearse))
 
 
 def _ignore(*_: object) -> None:

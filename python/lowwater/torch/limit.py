@@ -36,8 +36,9 @@ class Limit:
     @staticmethod
     def refusal(budget: int, least: int, culprit: str, is_proved: bool) -> BudgetError:
         verdict = "The step cannot fit in" if is_proved else "No plan was found within"
+        rounded = f" ({show_bytes(least)})" if least >= 2**20 else ""
         return BudgetError(
             f"{verdict} {show_bytes(budget)}. The least budget that works is {least} bytes"
-            f" ({show_bytes(least)}), set by {culprit}.",
+            f"{rounded}, set by {culprit}.",
             least,
         )

@@ -1,5 +1,6 @@
 """Facts about ATen operators that their schemas do not state, or state awkwardly."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -36,6 +37,13 @@ _IN_PLACE_TWINS = {
     aten.add.Scalar: aten.add_.Scalar,
     aten.hardtanh.default: aten.hardtanh_.default,
     aten.hardswish.default: aten.hardswish_.default,
+}
+_SELECTING = {
+    aten.index_put: "indices",
+    aten.index_put_: "indices",
+    aten._index_put_impl_: "indices",
+    aten.masked_scatter_backward: "mask",
+    aten._embedding_bag_backward: "bag_size",
 }
 
 
@@ -89,6 +97,15 @@ def _mutable_arguments(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
 
 
+def selectors(target: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The operands whose nonzero elements decide how much workspace a call takes."""
+    if not isinstance(target, OpOverload) or target.overloadpacket not in _SELECTING:
+        return []
+    name = _SELECTING[target.overloadpacket]
+    given = [arg for arg in leaves(named_arguments(target, args, kwargs)[name]) if arg is not None]
+    return [arg for arg in given if name != "indices" or arg.dtype in (torch.bool, torch.uint8)]
+
+
 def in_place_twin(target: object) -> OpOverload | None:
     """The same kernel, writing over its first argument."""
     return _IN_PLACE_TWINS.get(target)
@@ -103,13 +120,34 @@ def out_form(target: Callable[..., Any]) -> tuple[Callable[..., Any], str] | Non
 
 @cache
 def _out_overload(target: OpOverload) -> tuple[OpOverload, str] | None:
-    packet = target.overloadpacket
-    if packet.__name__ not in _ELEMENTWISE:
+    if target.overloadpacket.__name__ not in _ELEMENTWISE:
         return None
-    wanted = [(a.name, a.type) for a in private.schema(target).arguments]
+    return _overload_with(target, lambda argument: argument.is_out)
+
+
+@cache
+def generator_form(target: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The same random kernel, taking the keyword `generator`."""
+    if not isinstance(target, OpOverload):
+        return target if "generator" in inspect.signature(target).parameters else None
+    if target.namespace != "aten":
+        return None
+    if any(argument.name == "generator" for argument in private.schema(target).arguments):
+        return target
+    found = _overload_with(target, lambda argument: argument.name == "generator")
+    return found[0] if found else None
+
+
+def _overload_with(
+    target: OpOverload, is_wanted: Callable[[Any], bool]
+) -> tuple[OpOverload, str] | None:
+    """A native overload with `target`'s arguments and one more, and the name of that one."""
+    packet = target.overloadpacket
+    common = [(a.name, a.type) for a in private.schema(target).arguments]
     for overload in (getattr(packet, name) for name in packet.overloads()):
-        *operands, last = private.schema(overload).arguments
-        is_native = torch.Tag.generated not in overload.tags
-        if last.is_out and is_native and [(a.name, a.type) for a in operands] == wanted:
-            return overload, last.name
+        arguments = private.schema(overload).arguments
+        added = [a.name for a in arguments if is_wanted(a)]
+        others = [(a.name, a.type) for a in arguments if a.name not in added]
+        if len(added) == 1 and others == common and torch.Tag.generated not in overload.tags:
+            return overload, added[0]
     return None

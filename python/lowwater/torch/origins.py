@@ -1,5 +1,6 @@
 """Finds the user's module and line behind a node or a running call."""
 
+import os
 import re
 import sys
 import traceback
@@ -9,7 +10,8 @@ import torch
 
 from lowwater.torch.trace import Origin
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+_OURS = f"{Path(__file__).parent}{os.sep}"
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", _OURS, "<")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # Dynamo spells `layer1.0` as `L['model']._modules['layer1']._modules['0']`, among other ways.
 _ROOT = re.compile(r"^(L\['args'\]\[\d+\]|L\['kwargs'\]\['\w+'\]|[LG]\['\w+'\])(\.__self__)?")
@@ -20,12 +22,13 @@ def of_node(node: torch.fx.Node) -> Origin | None:
     frames = _FRAME.findall(node.stack_trace or "")
     if not frames:
         return None
-    theirs = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    theirs = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    theirs = theirs or [frame for frame in frames if not frame[0].startswith(_OURS)]
     module = ""
     for path, _ in list(node.meta.get("nn_module_stack", {}).values())[-1:]:
         names = _NAME.findall(_ROOT.sub("", path))
         module = ".".join(name for name in names if name != "_modules")
-    return Origin(module, ":".join(theirs[-1]))
+    return Origin(module, ":".join(theirs[-1]) if theirs else running_line())
 
 
 def running_line() -> str:

@@ -1,5 +1,6 @@
 """Finds schedules for lowered graphs, and searches only when no known schedule will do."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -20,6 +21,9 @@ _SEEDED_EFFORT = 0.05
 # Later sizes interrupt training, where the first one only delays it.
 _QUICK_EFFORT = 0.25
 _SCHEDULES_KEPT = 12
+
+lock = threading.RLock()
+"""Held while a step chooses its programs, since two threads may call one step."""
 
 
 @dataclass(frozen=True)

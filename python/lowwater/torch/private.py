@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
@@ -14,12 +15,13 @@ import torch
 import torch._dynamo
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import trace_rules
+from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -51,6 +53,9 @@ is_graph_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 running_node: Callable[[], Node] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+compile_lock: AbstractContextManager[Any] = convert_frame.compile_lock
+"""Dynamo holds it while it traces, which one thread may do at a time."""
 assume_constant_result: Callable[[Any], Any] = torch._dynamo.assume_constant_result
 
 
@@ -163,17 +168,48 @@ def _is_skipped_unless_container(code: Any, *args: Any, **kwargs: Any) -> bool:
     return not is_container and _is_skipped(code, *args, **kwargs)
 
 
-@contextmanager
-def dynamo_patches() -> Iterator[None]:
-    with (
+class _DynamoPatches:
+    """They are global, so they stay from the first thread's entry to the last one's exit."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._applied = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                for change in self._changes():
+                    self._applied.enter_context(change)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._applied.close()
+
+    @staticmethod
+    def _changes() -> Iterator[AbstractContextManager[Any]]:
         # It starts no graph in torch's own modules, so the blocks of a broken loop would be eager.
-        patch.object(trace_rules, "check", _is_skipped_unless_container),
+        yield patch.object(trace_rules, "check", _is_skipped_unless_container)
         # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
-        patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False),
+        yield patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False)
         # At `.item()` it advises a setting that we turn off.
-        patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True),
-    ):
-        yield
+        yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
+        # It logs a traceback through torch before it raises the same error.
+        yield patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+
+
+dynamo_patches = _DynamoPatches()
+
+
+def is_being_traced() -> bool:
+    """Whether an exporter is recording the model, and not running it."""
+    return bool(torch.compiler.is_exporting() or is_fx_symbolic_tracing())
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
 
 
 def dynamo_settings() -> AbstractContextManager[Any]:

@@ -1,19 +1,20 @@
 """Measures what a kernel allocates, by running it once for each distinct signature."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from cachetools import LRUCache
 from torch import Tensor
 
 from lowwater.progress import progress
-from lowwater.torch import devices, kernels, operators, private
+from lowwater.torch import devices, draws, kernels, operators, private
 from lowwater.torch.heap import heap
 from lowwater.torch.trace import Call, Ref, Value, leaves
 
@@ -32,12 +33,16 @@ class Usage:
 
 
 _known: LRUCache[Hashable, Any] = LRUCache(100_000)
+_knowing = threading.Lock()
 
 
 def remembered(signature: Hashable, find: Callable[[], T]) -> T:
-    if signature not in _known:
-        _known[signature] = find()
-    found: T = _known[signature]
+    with _knowing:
+        if signature in _known:
+            return cast(T, _known[signature])
+    found = find()
+    with _knowing:
+        _known[signature] = found
     return found
 
 
@@ -47,14 +52,14 @@ def _worker(_process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="lowwater-probe")
 
 
-def aside(work: Callable[[], T], device: torch.device) -> T:
-    """Run `work` where it leaves no mark on the user's thread or generator."""
+def aside(work: Callable[[], T]) -> T:
+    """Run `work` where it leaves no mark on the user's thread."""
     threads = torch.get_num_threads()
 
     def run() -> T:
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
-        with torch.no_grad(), devices.generator_restored(device):
+        with torch.no_grad():
             return work()
 
     return _worker(os.getpid()).submit(run).result()
@@ -80,7 +85,8 @@ def usages(
     settings = devices.kernel_settings()
 
     keys = [(settings, device, call.signature(values)) for call in calls]
-    found: dict[Hashable, Usage] = {key: _known[key] for key in keys if key in _known}
+    with _knowing:
+        found: dict[Hashable, Usage] = {key: _known[key] for key in keys if key in _known}
     unseen = {key: call for key, call in zip(keys, calls, strict=True) if key not in found}
 
     def size(key: Any) -> int:
@@ -91,12 +97,13 @@ def usages(
         order = sorted(unseen, key=size, reverse=True)
         for done, key in enumerate(order):
             report(done / len(order))
-            found[key] = _known[key] = _measure_unless_implied(unseen[key], values, real, device)
+            measure = partial(_measure_unless_implied, unseen[key], values, real, device)
+            found[key] = remembered(key, measure)
             heap.note(size(key), 0, size(order[0]))
 
     if unseen:
         with progress("measuring kernels") as report:
-            aside(lambda: measure_all(report), device)
+            aside(lambda: measure_all(report))
         heap.trim()
     return [found[key] for key in keys]
 
@@ -144,29 +151,46 @@ def _measure(
         # A transport may stage a copy of each buffer, and holds them as long as the result.
         staged = sum(traced) + sum(values[value].bytes for value in call.reads)
         return Usage(0, tuple(size + staged * operators.is_staged(call.target) for size in traced))
+    selectors = operators.selectors(call.target, call.args, call.kwargs)
     # Zeros are valid indices; ones are valid divisors and probabilities.
     for fill in (0, 1):
         try:
-            return _run_on_stand_ins(call, values, real, device, fill)
+            return _run_on_stand_ins(call, values, real, device, fill, selectors)
         except (RuntimeError, IndexError, ValueError):
             continue
     # It wants particular data, or more memory than there is: allow it a copy of everything.
-    return Usage(sum(traced) + sum(values[value].bytes for value in call.reads), traced)
+    positions = sum(mask.numel * len(mask.shape) * torch.int64.itemsize for mask in selectors)
+    return Usage(sum(traced) + sum(values[value].bytes for value in call.reads) + positions, traced)
 
 
 def _run_on_stand_ins(
-    call: Call, values: Sequence[Value], real: Mapping[int, Tensor], device: torch.device, fill: int
+    call: Call,
+    values: Sequence[Value],
+    real: Mapping[int, Tensor],
+    device: torch.device,
+    fill: int,
+    selectors: Sequence[Ref],
 ) -> Usage:
     changed = [old for old, _ in call.updates]
-    inputs = {
-        value: real[value]
-        if value in real and value not in changed and kernels.is_allocated(real[value])
-        else _stand_in(values[value], fill)
-        for value in call.reads
-    }
-    workspace, written = workspace_of(
-        lambda: kernels.execute(call, values, inputs.__getitem__, changed), device
-    )
+
+    def operand(value: int) -> Tensor:
+        if any(selector.value == value for selector in selectors):
+            return _stand_in(values[value], 1)  # A later batch may select everything.
+        if value in real and value not in changed and kernels.is_allocated(real[value]):
+            return real[value]
+        return _stand_in(values[value], fill)
+
+    inputs = {value: operand(value) for value in call.reads}
+
+    def measure(call: Call) -> tuple[int, dict[int, Tensor]]:
+        work = partial(kernels.execute, call, values, inputs.__getitem__, changed)
+        return workspace_of(work, device)
+
+    if call.draw is None:
+        workspace, written = measure(call)
+    else:
+        where = values[call.writes[0]].device
+        workspace, written = draws.replay(call, devices.generator_state(where), where, measure)
     sizes = [
         0 if written[v] is None else written[v].untyped_storage().nbytes() for v in call.writes
     ]

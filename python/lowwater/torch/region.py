@@ -2,21 +2,19 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from types import FunctionType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
-from torch.nn.parameter import is_lazy
 
 from lowwater.torch import devices, private
 from lowwater.torch.capture import REMEMBERED_SIZES, Template, sizes_among
 from lowwater.torch.recorder import UntraceableError
 
-_ENTRY_NAME = "fitted_step"
+ENTRY_NAME = "fitted_step"
+"""How the name of the function that calls a step begins."""
 
 
 class Step(Protocol):
@@ -41,7 +39,7 @@ def running(step: Step, arguments: Any) -> Iterator[None]:
     ]
     _running.step = step
     try:
-        with private.dynamo_settings(), private.dynamo_patches(), ExitStack() as hints:
+        with private.dynamo_settings(), private.dynamo_patches, ExitStack() as hints:
             for tensor in tokens:
                 hints.enter_context(private.last_size_varies(tensor))
             yield
@@ -61,7 +59,7 @@ class Region:
         self.graph = graph
         self.break_line = private.graph_break(graph)
         """Where Dynamo had to end the graph, if it did."""
-        is_entry = private.compiling_code().co_name.startswith(_ENTRY_NAME)
+        is_entry = private.compiling_code().co_name.startswith(ENTRY_NAME)
         self.is_whole_step = is_entry and self.break_line is None
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._examples = [node.meta.get("example_value") for node in placeholders]
@@ -79,6 +77,10 @@ class Region:
 
     def template(self, args: Sequence[Any]) -> Template:
         """A template that is right for `args`. Raises `UntraceableError` if there can be none."""
+        with private.compile_lock:
+            return self._template(args)
+
+    def _template(self, args: Sequence[Any]) -> Template:
         # Dynamo's guards leave these out, since its own graph does not depend on them.
         leaves = tuple(arg.is_leaf for arg in args if isinstance(arg, Tensor))
         key = (leaves, torch.is_grad_enabled(), devices.tracing_settings())
@@ -110,26 +112,5 @@ def _traced(graph: fx.GraphModule, args: Sequence[Any], examples: Sequence[Any] 
     return template
 
 
-def _backend(graph: fx.GraphModule, _examples: Sequence[Any]) -> Region:
+def backend(graph: fx.GraphModule, _examples: Sequence[Any]) -> Region:
     return Region(graph)
-
-
-def _enter(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return step(*args, **kwargs)
-
-
-def entry_for(step: Callable[..., Any], args: Sequence[Any]) -> Callable[..., Any]:
-    """A compiled `_enter`, shared by the fitted steps of one function and one kind of model."""
-    models = [m for m in (getattr(step, "__self__", step), *args) if isinstance(m, torch.nn.Module)]
-    kinds = tuple((type(m), *(is_lazy(p) or p.shape for p in m.parameters())) for m in models)
-    code: Any = getattr(step, "__code__", type(step))
-    return _entry(code, kinds)
-
-
-@lru_cache(maxsize=32)
-def _entry(*key: object) -> Callable[..., Any]:
-    private.start_autograd()
-    # Dynamo keeps its graphs, and which sizes it has seen change, by code object and name.
-    name = f"{_ENTRY_NAME}_{_entry.cache_info().misses}"
-    code = _enter.__code__.replace(co_name=name, co_qualname=name)
-    return torch.compile(FunctionType(code, globals()), backend=_backend)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from torch import Tensor
 
 from lowwater.torch import devices, kernels, private
+from lowwater.torch.draws import Draws
 from lowwater.torch.heap import heap
 from lowwater.torch.lowering import Mark
 from lowwater.torch.program import Program, Step
@@ -29,7 +31,7 @@ class Run:
         self._held: dict[int, Tensor] = {}
         self._versions: dict[int, int] = {}
         self._live: dict[int, Tensor] = {}
-        self._states: dict[int, Tensor] = {}
+        self._draws = Draws()
         self._trace: Trace
         self._most_bytes: float = 0
         self._pending: Iterator[Step] = iter(())
@@ -108,7 +110,7 @@ class Run:
 
     def release(self) -> None:
         self.drop_saved()
-        self._inputs, self._sources, self._held, self._states = [], {}, {}, {}
+        self._inputs, self._sources, self._held, self._draws = [], {}, {}, Draws()
 
     def _follow(self, program: Program) -> Trace:
         self._trace = program.lowered.trace
@@ -129,7 +131,8 @@ class Run:
             if call.draw is None or step.operator.is_backward:
                 self._live |= self._call(call, step)
             else:
-                self._live |= self._draw(call, call.draw, step)
+                device = self._trace.values[call.writes[0]].device
+                self._live |= self._draws.run(call, device, partial(self._call, step=step))
         for value in step.frees:
             del self._live[value]
         heap.note(step.allocates, step.leaves, self._most_bytes)
@@ -141,16 +144,6 @@ class Run:
         except Exception as error:
             error.add_note(f"while running {call.kind} for {call.origin.line}")
             raise
-
-    def _draw(self, call: Call, draw: int, step: Step) -> dict[int, Tensor]:
-        """A repeat draws the numbers of the first run, and leaves the generator as it was."""
-        device = self._trace.values[call.writes[0]].device
-        if draw not in self._states:
-            self._states[draw] = devices.generator_state(device)
-            return self._call(call, step)
-        with devices.generator_restored(device):
-            devices.set_generator_state(self._states[draw], device)
-            return self._call(call, step)
 
     def _window(self, base: Tensor, ref: Ref) -> Tensor:
         return kernels.window(base, ref, self._trace.values)

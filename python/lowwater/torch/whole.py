@@ -65,11 +65,12 @@ class WholeSteps:
     ) -> Program:
         around = Surroundings(True, held, invocation.non_leaves)
         key = (invocation.shape, used, part, around)
-        if key not in self._plans:
-            traces = self._settings.variants(invocation.shape.trace(used))
-            lowered = (self._lower(trace, part, around, inputs) for trace in traces)
-            self._plans[key] = self._plan(next(lowered), lowered, inputs)
-        program, plan = self._plans[key]
+        with planner.lock:
+            if key not in self._plans:
+                traces = self._settings.variants(invocation.shape.trace(used))
+                lowered = (self._lower(trace, part, around, inputs) for trace in traces)
+                self._plans[key] = self._plan(next(lowered), lowered, inputs)
+            program, plan = self._plans[key]
         self._report(plan)
         return program
 

@@ -196,4 +196,4 @@ def kernels_for(signatures: Iterable[Signature]) -> dict[Signature, Kernel]:
 
     context = contextvars.copy_context()  # Where Inductor keeps the user's settings.
     with progress("compiling kernels") as report:
-        return probe.aside(lambda: context.run(cover_all, report), devices.CPU)
+        return probe.aside(lambda: context.run(cover_all, report))
