@@ -14,3 +14,8 @@ class BudgetError(RuntimeError):
 
 class CaptureError(RuntimeError):
     """The step does something that cannot be kept right, or within a budget."""
+
+
+def headline(error: Exception) -> str:
+    """The first line of a library's error, to quote as the cause of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -10,6 +10,7 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor, fx
 
+from lowwater.errors import headline
 from lowwater.torch import private, subclasses
 from lowwater.torch.interpreter import Interpreter
 from lowwater.torch.reach import Interior, Reach
@@ -131,8 +132,7 @@ class Template:
                 yield
             self.symbols.seal()
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise UntraceableError(f"{self._recorder.origin.line}: {cause}") from error
+            raise UntraceableError(f"{self._recorder.origin.line}: {headline(error)}") from error
         finally:
             torch.clear_autocast_cache()
 
@@ -271,7 +271,7 @@ class Template:
         trace = self._forward
         needed = {ref.value for gradient in handed for ref in gradient.refs}
         backward = prune(recorder.take_calls(), needed, keep_effects=True)
-        needed |= {ref.value for ref in trace.outputs} | {new for _, new in trace.write_backs}
+        needed.update(trace.returned)
         trace = replace(
             trace,
             values=tuple(recorder.values),

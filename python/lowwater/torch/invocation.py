@@ -77,10 +77,9 @@ def _refuse_changed_aliases(template: Template, inputs: Sequence[Tensor]) -> Non
     for value, tensor in enumerate(inputs):
         sharing.setdefault(private.storage_id(tensor), []).append(value)
     for value in template.changed_inputs:
-        ours = _span(inputs[value])
-        for other in sharing[private.storage_id(inputs[value])]:
-            theirs = _span(inputs[other])
-            if other != value and max(ours.start, theirs.start) < min(ours.stop, theirs.stop):
+        for other in set(sharing[private.storage_id(inputs[value])]) - {value}:
+            ours, theirs = _span(inputs[value]), _span(inputs[other])
+            if max(ours.start, theirs.start) < min(ours.stop, theirs.stop):
                 raise UntraceableError("it changes an input that shares memory with another")
 
 

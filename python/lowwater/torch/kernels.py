@@ -81,19 +81,21 @@ def execute(
     call: Call, values: Sequence[Value], lookup: Lookup, dying: Sequence[int]
 ) -> dict[int, Tensor]:
     """Run `call` and return what it writes. Only the values in `dying` may be destroyed."""
-    changed = {
-        old: lookup(old) if old in dying else copy_storage(lookup(old)) for old, _ in call.updates
-    }
+    changed = {}
+    for old, _ in call.updates:
+        changed[old] = lookup(old) if old in dying else copy_storage(lookup(old))
 
     def bind(arg: Any) -> Any:
         if type(arg) is not Ref:
             return arg
-        return window(
-            changed[arg.value] if arg.value in changed else lookup(arg.value), arg, values
-        )
+        base = changed[arg.value] if arg.value in changed else lookup(arg.value)
+        return window(base, arg, values)
 
-    args = map_leaves(call.args, bind)
-    kwargs = {name: map_leaves(arg, bind) for name, arg in call.kwargs.items()}
+    args = list(call.args)
+    for position in call.tensor_positions:
+        arg = args[position]
+        args[position] = bind(arg) if type(arg) is Ref else map_leaves(arg, bind)
+    kwargs = call.kwargs and {name: map_leaves(arg, bind) for name, arg in call.kwargs.items()}
     if dying and not call.updates:
         result = call.writes[0]
         if form := operators.out_form(call.target):

@@ -106,7 +106,7 @@ class Lowered:
         forward, backward = self._calls()
         gradients = () if part is Part.FORWARD else trace.gradients
         self._weights = {value for gradient in gradients for value in gradient.parameter}
-        self._handed = {ref.value for gradient in gradients for ref in gradient.refs}
+        self._handed = frozenset() if part is Part.FORWARD else trace.handed
         self._last_in_order: str | None = None
         self._last_draw: str | None = None
         self._estimates = self._estimate(forward + backward, inputs)
@@ -182,12 +182,10 @@ class Lowered:
     def _calls(self) -> tuple[tuple[Call, ...], tuple[Call, ...]]:
         trace = self.trace
         if self.part is Part.FORWARD:
-            return prune(trace.forward, set(self._results()), keep_effects=True), ()
+            return prune(trace.forward, set(trace.returned), keep_effects=True), ()
         if self.part is Part.RESUMED:
-            needed = {*trace.saved, *(r.value for g in trace.gradients for r in g.refs)}
-            return prune(
-                trace.forward, needed - self.around.held, keep_effects=False
-            ), trace.backward
+            needed = {*trace.saved, *trace.handed} - self.around.held
+            return prune(trace.forward, needed, keep_effects=False), trace.backward
         return trace.forward, trace.backward
 
     def _estimate(
@@ -207,9 +205,6 @@ class Lowered:
             flops = costs.flops(model, values)
             estimates[key] = usage, flops, costs.cost(model, flops, values, self.device)
         return estimates
-
-    def _results(self) -> list[int]:
-        return [*(ref.value for ref in self.trace.outputs), *(v for _, v in self.trace.write_backs)]
 
     def _returned_before(self) -> int:
         """The bytes of the outputs, if the caller has them before this part starts."""
@@ -297,7 +292,9 @@ class Lowered:
             name = f"returned{value}"
             self.tensors[name] = {"name": name, "bytes": self.bytes[value], "reuses": [f"v{value}"]}
             self.returned.append(name)
-        operator = Operator(Mark.RETURN, False, self._counted(self._results(), False), (), outputs)
+        operator = Operator(
+            Mark.RETURN, False, self._counted(self.trace.returned, False), (), outputs
+        )
         op = {"name": "return", "kind": Mark.RETURN.value, "writes": self.returned}
         self._add(operator, op | {"after": self._unread()})
 

@@ -11,6 +11,9 @@ from lowwater.torch import private
 from lowwater.torch.private import OpOverload, aten
 from lowwater.torch.trace import leaves
 
+NO_REDUCTION, MEAN, SUM = range(3)
+"""The values of a loss's `reduction`."""
+
 _COMMUNICATION = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor"}
 # These change their running statistics, which their schemas do not say.
 _BATCH_NORMS = {
@@ -45,6 +48,11 @@ _SELECTING = {
     aten.masked_scatter_backward: "mask",
     aten._embedding_bag_backward: "bag_size",
 }
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums of `dtype` are kept in."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

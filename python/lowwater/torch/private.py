@@ -31,6 +31,8 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.printers import PythonPrinter
 
+from lowwater.errors import headline
+
 __all__ = [
     "FakeTensor",
     "FakeTensorMode",
@@ -271,7 +273,7 @@ def missing_cpp_compiler() -> str | None:
     try:
         cpp_builder.get_cpp_compiler()
     except exc.InvalidCxxCompiler as error:
-        return str(error).strip().partition("\n")[0]
+        return headline(error)
     return None
 
 

@@ -39,6 +39,16 @@ class Ref:
             (size - 1) * step for size, step in zip(self.shape, self.stride, strict=True)
         )
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has each element from the start of its storage to its own end, once."""
+        covered = 1
+        for step, size in sorted(zip(self.stride, self.shape, strict=True)):
+            if size != 1 and step != covered:
+                return False
+            covered *= size
+        return self.offset == 0 and covered > 0
+
     def on(self, value: int) -> "Ref":
         return Ref(value, self.dtype, self.shape, self.stride, self.offset)
 
@@ -87,12 +97,22 @@ class Call:
         return tuple(refs_in((self.args, tuple(self.kwargs.values()))))
 
     @cached_property
+    def tensor_positions(self) -> tuple[int, ...]:
+        """Which of `args` are windows, or lists that hold some."""
+        return tuple(position for position, arg in enumerate(self.args) if any(refs_in(arg)))
+
+    @cached_property
     def reads(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys([*(ref.value for ref in self.refs), *self.holds]))
 
     @cached_property
     def writes(self) -> tuple[int, ...]:
         return (*(v for v in self.results if v is not None), *(new for _, new in self.updates))
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether leaving it out or moving it would show, even if nothing reads its results."""
+        return self.is_effect or self.draw is not None
 
     @property
     def kind(self) -> str:
@@ -165,6 +185,20 @@ class Trace:
         return {id(call): first.setdefault(call.signature(self.values), call) for call in calls}
 
     @cached_property
+    def returned(self) -> tuple[int, ...]:
+        """The values that the forward gives the caller, as outputs or by changing inputs."""
+        return (*(ref.value for ref in self.outputs), *(last for _, last in self.write_backs))
+
+    @cached_property
+    def handed(self) -> frozenset[int]:
+        """The values that the backward gives autograd."""
+        return frozenset(ref.value for gradient in self.gradients for ref in gradient.refs)
+
+    @cached_property
+    def leaving(self) -> frozenset[int]:
+        return self.handed.union(self.returned)
+
+    @cached_property
     def saved(self) -> frozenset[int]:
         """Every value that the backward reads."""
         return frozenset(v for call in self.backward for v in call.reads)
@@ -220,8 +254,7 @@ def prune(calls: tuple[Call, ...], needed: set[int], *, keep_effects: bool) -> t
     """Drop the calls that `needed` does not depend on, and add what the rest read to `needed`."""
     kept = []
     for call in reversed(calls):
-        is_seen = keep_effects and (call.is_effect or call.draw is not None)
-        if is_seen or not needed.isdisjoint(call.writes):
+        if (keep_effects and call.is_seen) or not needed.isdisjoint(call.writes):
             needed.update(call.reads)
             kept.append(call)
     return tuple(reversed(kept))

@@ -40,10 +40,9 @@ def fuse(trace: Trace) -> Trace:
 
 def _needed(pieces: Sequence[Piece], trace: Trace) -> tuple[list[Piece], set[int]]:
     """The pieces that the step still depends on, and the values that they read."""
-    kept, needed = [], inlining.results_of(trace)
+    kept, needed = [], set(trace.leaving)
     for piece in reversed(pieces):
-        is_seen = piece.call is not None and (piece.call.is_effect or piece.call.draw is not None)
-        if is_seen or not needed.isdisjoint(piece.writes):
+        if (piece.call is not None and piece.call.is_seen) or not needed.isdisjoint(piece.writes):
             needed |= piece.reads
             kept.append(piece)
     return kept[::-1], needed

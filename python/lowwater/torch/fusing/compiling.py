@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowwater.errors import headline
 from lowwater.progress import progress
 from lowwater.torch import devices, private, probe
 from lowwater.torch.fusing.expression import Expression, Number, Step, evaluate
@@ -170,7 +171,7 @@ class _Family:
             self.kernels.append(Kernel(self.structure, Pattern(self.samples), example))
         except Exception as error:
             self.has_failed = True
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = headline(error)
             message = f"Inductor cannot compile {self.structure.name}, so it stays unfused: {cause}"
             warnings.warn(message, stacklevel=1)
             return None

@@ -9,13 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lowwater.torch.operators import MEAN, NO_REDUCTION, wide_type
+
 Scalar = Tensor | float
-
-_NO_REDUCTION, _MEAN = 0, 1
-
-
-def wide_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -160,8 +156,8 @@ def nll_loss(
     weights = _wide(weights) * is_counted
     losses = torch.where(is_counted, -picked.view(target.shape) * weights, 0)
     total = weights.sum()
-    if reduction != _NO_REDUCTION:
-        losses = losses.sum() / total if reduction == _MEAN else losses.sum()
+    if reduction != NO_REDUCTION:
+        losses = losses.sum() / total if reduction == MEAN else losses.sum()
     return losses.to(dtype), total.to(dtype)
 
 
@@ -175,7 +171,7 @@ def nll_loss_slopes(
 ) -> Tensor:
     """The gradient at each target's class."""
     is_counted = target != ignored
-    slopes = -_wide(gradient) / total if reduction == _MEAN else -_wide(gradient)
+    slopes = -_wide(gradient) / total if reduction == MEAN else -_wide(gradient)
     if weight is not None:
         slopes = slopes * weight[(target * is_counted).long()]
     return torch.where(is_counted, slopes, 0).contiguous()

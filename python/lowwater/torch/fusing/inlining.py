@@ -28,12 +28,6 @@ def inline(pieces: Sequence[Piece], values: Sequence[Value], trace: Trace) -> No
     inliner.inline_what_saves_traffic()
 
 
-def results_of(trace: Trace) -> set[int]:
-    """The values that leave the trace."""
-    refs = (*trace.outputs, *(ref for gradient in trace.gradients for ref in gradient.refs))
-    return {ref.value for ref in refs} | {last for _, last in trace.write_backs}
-
-
 class _Inliner:
     def __init__(self, pieces: Sequence[Piece], values: Sequence[Value], trace: Trace) -> None:
         self._pieces, self._values = pieces, values
@@ -49,7 +43,7 @@ class _Inliner:
                 self._readers[value].add(index)
 
         eager = [p.call for p in pieces if p.expression is None and p.call is not None]
-        self._stored = {value for call in eager for value in call.reads} | results_of(trace)
+        self._stored = {value for call in eager for value in call.reads} | trace.leaving
         # Reading one of these later than eager does would cost a copy.
         self._overwritten = {old for call in eager for old, _ in call.updates}
         # The user may change these after the forward, since eager's backward does not read them.

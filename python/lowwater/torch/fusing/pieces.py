@@ -76,14 +76,14 @@ class Cutter:
     def _is_plain(self, call: Call) -> bool:
         if not isinstance(call.target, OpOverload) or call.target.namespace != "aten":
             return False
-        if call.is_effect or call.draw is not None or call.holds or is_small(call, self.values):
+        if call.is_seen or call.holds or is_small(call, self.values):
             return False
         written = [self.values[value].layout for value in call.writes]
         refs = (*call.refs, *written)
         return (
             len({self.values[ref.value].device for ref in refs}) == 1
             and all(ref.numel > 0 and not ref.dtype.is_complex for ref in refs)
-            and all(map(windows.is_dense, written))
+            and all(ref.is_dense for ref in written)
             and not any(refs_in(tuple(call.kwargs.values())))
             # A change to part of a value has no functional form.
             and all(self.values[old].layout in call.refs for old, _ in call.updates)
@@ -144,7 +144,7 @@ class Cutter:
         shape = list(x.shape)
         for dim in dims:
             shape[dim] = 1
-        return self._new(tuple(shape), formulas.wide_type(x.dtype))
+        return self._new(tuple(shape), operators.wide_type(x.dtype))
 
     def _norm(
         self, x: Ref, dims: tuple[int, ...], affine: Sequence[Ref | None], *settings: Any
@@ -246,7 +246,7 @@ class Cutter:
     def _nll_loss_backward(self, /, grad_output: Ref, target: Ref, **rest: Any) -> None:
         x = rest["self"]
         if len(x.shape) > 1:
-            slopes = self._new(target.shape, formulas.wide_type(x.dtype))
+            slopes = self._new(target.shape, operators.wide_type(x.dtype))
             settings = rest["weight"], rest["reduction"], rest["ignore_index"], rest["total_weight"]
             self._eager((slopes.value,), formulas.nll_loss_slopes, grad_output, target, *settings)
             self._map(formulas.at_target, _per_row(slopes), self._classes(x), _per_row(target))

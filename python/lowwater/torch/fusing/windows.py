@@ -5,16 +5,6 @@ from dataclasses import replace
 from lowwater.torch.trace import Ref
 
 
-def is_dense(layout: Ref) -> bool:
-    """Whether the window touches each element of its storage exactly once."""
-    covered = 1
-    for step, size in sorted(zip(layout.stride, layout.shape, strict=True)):
-        if size != 1 and step != covered:
-            return False
-        covered *= size
-    return layout.offset == 0 and covered > 0
-
-
 def broadcast(operand: Ref, like: Ref) -> Ref:
     """`operand` with the shape of `like`. A scalar stays one, since it promotes differently."""
     if not operand.shape:

@@ -40,7 +40,6 @@ class Finder:
         for index, call in enumerate(self.calls):
             for value in call.reads:
                 self._readers[value].append(index)
-        self._leaving = results_of(trace)
         self._calls_by_size = Counter(
             size for axes in self.axes.values() for size in {t.ref.numel for t in _tensors(axes)}
         )
@@ -146,7 +145,7 @@ class Finder:
                 value = result.ref.value
                 if not self._is_wide(result, wide):
                     continue
-                if value in self._leaving or not all(
+                if value in self.trace.leaving or not all(
                     self._reads_pieces(reader, chain, value, regions)
                     for reader in self._readers[value]
                 ):
@@ -191,12 +190,6 @@ class Finder:
                 if any(not feeds.isdisjoint(self._readers[value]) for value in cut_results):
                     chain[index] = reached[index]
                     feeds.add(index)
-
-
-def results_of(trace: Trace) -> set[int]:
-    """The values that the caller or autograd gets."""
-    handed = (ref for gradient in trace.gradients for ref in gradient.refs)
-    return {ref.value for ref in (*trace.outputs, *handed)} | {v for _, v in trace.write_backs}
 
 
 def _carried(

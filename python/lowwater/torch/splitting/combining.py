@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lowwater.torch.operators import wide_type
+
 Placement = tuple[Sequence[int], Sequence[int], int]
 """A shape, its strides and an offset."""
 
@@ -22,7 +24,7 @@ def joined(
 
 
 def total(parts: list[Tensor], weights: list[float]) -> Tensor:
-    wide = torch.promote_types(parts[0].dtype, torch.float32)
+    wide = wide_type(parts[0].dtype)
     terms = [part.to(wide) * weight for part, weight in zip(parts, weights, strict=True)]
     return torch.stack(terms).sum(0).to(parts[0].dtype)
 

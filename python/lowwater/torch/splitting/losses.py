@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from lowwater.torch import operators
+from lowwater.torch.operators import MEAN, SUM
 from lowwater.torch.private import aten
 from lowwater.torch.trace import Call, Trace, Value
 
 FORWARDS = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-NONE, MEAN, SUM = range(3)
 
 
 def total_weight(

@@ -31,7 +31,7 @@ def in_turn(calls: Sequence[tuple[Turn, Call]]) -> tuple[Call, ...]:
     last_seen: list[int] = []
     for index, (turn, call) in enumerate(calls):
         earlier = {writers[value] for value in call.reads if value in writers}
-        if call.is_effect or call.draw is not None:
+        if call.is_seen:
             earlier.update(last_seen)
             last_seen = [index]
         for other in earlier:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lowwater.torch import kernels
+from lowwater.torch import kernels, operators
 from lowwater.torch.private import aten
 from lowwater.torch.splitting import combining, ordering, windows
 from lowwater.torch.splitting.axes import Axes, Box, Cut
-from lowwater.torch.splitting.chains import Chain, Finder, results_of
+from lowwater.torch.splitting.chains import Chain, Finder
 from lowwater.torch.splitting.ordering import Turn
-from lowwater.torch.trace import Call, Origin, Ref, Trace, Value, map_leaves, prune
+from lowwater.torch.trace import Call, Origin, Ref, Trace, Value, prune
 
 _ACCUMULATING = {aten.mm.default: aten.addmm_.default, aten.bmm.default: aten.baddbmm_.default}
 
@@ -55,7 +55,7 @@ def rewrite(finder: Finder, chains: Sequence[Chain]) -> Trace:
         halves.append(writer.take())
 
     # Every value was put together again, and those that only slices read now fall away.
-    needed = results_of(trace)
+    needed = set(trace.leaving)
     backward = prune(halves[1], needed, keep_effects=True)
     forward = prune(halves[0], needed, keep_effects=True)
     return replace(
@@ -138,13 +138,12 @@ class _Writer:
         self._note(region, new)
 
     def _add(self, part: Ref, weight: float, summed: _Sum) -> None:
-        wide = torch.promote_types(part.dtype, torch.float32)
         if part.numel == 1:
             summed.scalars.append((part, weight))
         elif summed.running is not None:
             summed.running = self._change(combining.add_widened, summed.running, part, weight)
         else:
-            summed.running = self._cast(part, wide)
+            summed.running = self._cast(part, operators.wide_type(part.dtype))
             if weight != 1:
                 summed.running = self._change(aten.mul_.Scalar, summed.running, weight)
 
@@ -237,9 +236,4 @@ class _Writer:
 def _reading(call: Call, refs: list[Ref]) -> Call:
     """`call` with `refs` in place of its own, in order."""
     remaining = iter(refs)
-
-    def swap(arg: Any) -> Any:
-        return next(remaining) if type(arg) is Ref else arg
-
-    args = map_leaves(call.args, swap)
-    return replace(call, args=args, kwargs={k: map_leaves(v, swap) for k, v in call.kwargs.items()})
+    return call.map(lambda arg: next(remaining) if type(arg) is Ref else arg)

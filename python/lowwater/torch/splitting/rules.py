@@ -8,7 +8,7 @@ import torch
 
 from lowwater.torch import kernels, operators, private
 from lowwater.torch.private import OpOverload, aten
-from lowwater.torch.splitting import losses, windows
+from lowwater.torch.splitting import losses
 from lowwater.torch.splitting.axes import Axes, Box, Labelled, Labels
 from lowwater.torch.trace import Call, Ref, Value, refs_in
 
@@ -56,7 +56,7 @@ def is_pointwise(call: Call) -> bool:
 
 
 def axes_of(call: Call, values: Sequence[Value]) -> Axes | None:
-    if call.draw is not None or call.is_effect or call.holds or not call.writes:
+    if call.is_seen or call.holds or not call.writes:
         return None
     written = _written(call, values)
     if written is None:
@@ -88,7 +88,7 @@ def _written(call: Call, values: Sequence[Value]) -> list[Ref] | None:
     tensors = [ref for ref in (*call.refs, *written) if ref.shape]
     layouts = (values[value].layout for value in call.writes)
     is_plain = (
-        all(map(windows.is_dense, (*written, *layouts)))
+        all(ref.is_dense for ref in (*written, *layouts))
         and all(ref.numel for ref in tensors)
         and len({values[ref.value].device for ref in tensors}) == 1
     )
@@ -238,11 +238,11 @@ def _layer_norm(args: Arguments, _result: Ref) -> _Pattern:
 @_for(*losses.FORWARDS, aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def _negative_log_likelihood(args: Arguments, _result: Ref) -> _Pattern | None:
     is_backward = "grad_output" in args
-    if len(args["self"].shape) < 2 or (args["reduction"] == losses.MEAN and not is_backward):
+    if len(args["self"].shape) < 2 or (args["reduction"] == operators.MEAN and not is_backward):
         return None
     scores = _all_but(args["self"], [1])
     targets = tuple(label for label in scores if label is not None)
-    loss = targets if args["reduction"] == losses.NONE else ()
+    loss = targets if args["reduction"] == operators.NO_REDUCTION else ()
     operands = {"self": scores, "target": targets, "grad_output": loss}
     return _Pattern(operands, [scores] if is_backward else [loss, ()])
 

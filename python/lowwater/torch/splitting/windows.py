@@ -22,12 +22,6 @@ def packed(ref: Ref, value: int) -> Ref:
     return Ref(value, ref.dtype, ref.shape, tuple(stride))
 
 
-def is_dense(ref: Ref) -> bool:
-    """Whether `ref` has each element from the start of its storage to its own end, once."""
-    steps = zip(ref.shape, ref.stride, packed(ref, ref.value).stride, strict=True)
-    return ref.offset == 0 and all(size == 1 or ours == tight for size, ours, tight in steps)
-
-
 def narrowed(ref: Ref, spans: list[Span]) -> Ref:
     skipped = sum(start * step for (start, _), step in zip(spans, ref.stride, strict=True))
     shape = tuple(stop - start for start, stop in spans)
