@@ -2,12 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training import assert_keeps_budget, assert_trains_as_eager, mean_square, mlp
+from training import assert_keeps_budget, assert_same, assert_trains_as_eager, mean_square, mlp
 
 import lowwater
 
@@ -311,3 +312,28 @@ def test_every_kind_of_draw_is_eagers():
 
     step = assert_trains_as_eager(loss, nn.Linear(16, 16), [(torch.randn(512, 16),)] * 2)
     assert lowwater.plan_of(step).extra_cost > 0
+
+
+def test_numpy_draws_its_own_numbers():
+    def loss(model, x):
+        noise = torch.from_numpy(np.random.randn(16)).float()
+        return model(x * np.random.rand() + noise).sum()
+
+    model, x, seen = nn.Linear(16, 16), torch.randn(8, 16), []
+    for step in (lowwater.fit(loss), loss):
+        np.random.seed(0)
+        seen.append([step(model, x), step(model, x)])
+    assert_same(*seen)
+
+
+def test_moving_averages_round_as_eagers():
+    def loss(model, x):
+        with torch.no_grad():
+            torch._foreach_lerp_([model.average], [model.weight], 0.3)
+            model.average.addcmul_(model.weight, model.weight, value=0.7)
+            model.average.addcdiv_(model.weight, model.weight.abs() + 1, value=0.7)
+        return (model(x) @ model.average).sum()
+
+    model = nn.Linear(32, 32)
+    model.register_buffer("average", torch.randn(32, 32))
+    assert_trains_as_eager(loss, model, [(torch.randn(8, 32),)] * 2)

@@ -215,6 +215,28 @@ def test_without_torch_the_error_says_what_to_install():
     assert "lowwater[torch]" in ended.stderr
 
 
+def test_plan_of_looks_inside_a_wrapper():
+    model = lowwater.fit(mlp(), "4MiB")
+    model(X)
+    assert lowwater.plan_of(nn.Sequential(nn.Sequential(model))) is lowwater.plan_of(model)
+    with pytest.raises(TypeError, match="holds 2"):
+        lowwater.plan_of(nn.Sequential(model, lowwater.fit(mlp())))
+
+
+def test_a_compiled_loop_around_the_step_leaves_it_alone():
+    model, eager, traced = lowwater.fit(mlp(), "4MiB"), mlp(), []
+
+    def backend(graph, _examples):
+        traced.extend(node.stack_trace or "" for node in graph.graph.nodes)
+        return graph
+
+    torch.compile(lambda: mean_square(model, X).backward(), backend=backend)()
+    mean_square(eager, X).backward()
+    assert_same(gradients(model), gradients(eager))
+    assert traced
+    assert not any("run.py" in stack or "staged.py" in stack for stack in traced)
+
+
 def test_fitting_again_replaces_the_budget():
     model = lowwater.fit(lowwater.fit(mlp(), "1KiB"), "4MiB")
     model(X)

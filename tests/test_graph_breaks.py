@@ -175,6 +175,16 @@ def test_what_cannot_be_traced_runs_eagerly_and_is_counted(layer):
     assert assert_keeps_budget(step, model, X) < measured_peak(loss, model, X)
 
 
+def test_a_fused_recurrent_kernel_called_directly():
+    def loss(model, x):
+        state = [x.new_zeros(1, 4, 8)] * 2
+        settings = True, 1, 0.0, True, False, False
+        return torch.lstm(x, state, list(model.parameters()), *settings)[0].square().mean()
+
+    model, x = nn.LSTM(8, 8), torch.randn(5, 4, 8)
+    assert_keeps_budget(assert_trains_as_eager(loss, model, [(x,)] * 2), model, x)
+
+
 def test_a_gradient_passed_on_to_eager_code_is_not_kept():
     class Recurrent(nn.Module):
         def __init__(self):

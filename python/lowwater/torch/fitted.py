@@ -65,16 +65,26 @@ def fit(
 
 
 def plan_of(step: Callable[..., Any]) -> Plan:
-    """The plan of a fitted step's latest call."""
-    fitted = step.forward if isinstance(step, nn.Module) else step
-    fitted = getattr(fitted, "__func__", fitted)
-    # Trainers wrap `forward` again, for autocast.
-    fitted = inspect.unwrap(fitted, stop=lambda wrapper: isinstance(wrapper, Fitted))
-    if not isinstance(fitted, Fitted):
-        raise TypeError("plan_of takes what lowwater.fit returned")
+    """The plan of a fitted step's latest call. A wrapper such as DDP stands for what it holds."""
+    found = _outermost_fitted(step)
+    if len(found) != 1:
+        holds = f", and this module holds {len(found)} of those" if found else ""
+        raise TypeError(f"plan_of takes what lowwater.fit returned{holds}")
+    fitted = found[0]
     if fitted.plan is None:
         raise ValueError("the step has no plan yet: call it once, with gradients enabled")
     return fitted.plan
+
+
+def _outermost_fitted(step: Callable[..., Any]) -> list["Fitted"]:
+    function = step.forward if isinstance(step, nn.Module) else step
+    function = getattr(function, "__func__", function)
+    # Trainers wrap `forward` again, for autocast.
+    function = inspect.unwrap(function, stop=lambda wrapper: isinstance(wrapper, Fitted))
+    if isinstance(function, Fitted):
+        return [function]
+    children = step.children() if isinstance(step, nn.Module) else ()
+    return [fitted for child in children for fitted in _outermost_fitted(child)]
 
 
 class Fitted:

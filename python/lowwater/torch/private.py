@@ -217,7 +217,10 @@ def hook_count(module: torch.nn.Module) -> int:
 def dynamo_settings() -> AbstractContextManager[Any]:
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
     config: Any = torch._dynamo.config
+    # They round `addcmul_`, `lerp_` and their kin differently. Early versions have no switch.
+    rewrites = {name: False for name in ["enable_dynamo_decompositions"] if hasattr(config, name)}
     settings: AbstractContextManager[Any] = config.patch(
+        **rewrites,
         # Past its limit Dynamo runs a frame eagerly, and a broken loop has a frame for each layer.
         recompile_limit=1 << 20,
         accumulated_recompile_limit=1 << 20,
@@ -226,6 +229,8 @@ def dynamo_settings() -> AbstractContextManager[Any]:
         capture_scalar_outputs=False,
         capture_dynamic_output_shape_ops=False,
         optimize_ddp=False,
+        # It would draw NumPy's random numbers from torch's generator.
+        use_numpy_random_stream=True,
         # Transformers adds these to `logging`, and one sits between its logits and their loss.
         ignore_logging_functions=config.ignore_logging_functions | once - {None},
     )

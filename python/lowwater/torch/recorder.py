@@ -24,6 +24,8 @@ _FILLS = {
 }
 _ASSIGNS_DATA = "aten::shallow_copy_data_"  # Moves no element: later calls see the other storage.
 _RESHAPES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
+# Each leaves its backward a buffer whose size only the real kernel knows.
+_FUSED_RNNS = (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)
 
 
 class UntraceableError(Exception):
@@ -103,6 +105,8 @@ class Recorder(private.TorchDispatchMode):
             return result
         if func.overloadpacket in _RESHAPES_STORAGE:
             raise UntraceableError(f"{func} changes a tensor's storage")
+        if func.overloadpacket in _FUSED_RNNS:
+            raise UntraceableError(f"{func} keeps a buffer of unknown size")
         if func is aten._efficientzerotensor.default:
             func = aten.zeros.default
 

@@ -2,7 +2,7 @@
 
 One node would return every gradient at its end. Here the outputs' node only starts the backward,
 and then a stage for each input runs it on to that input's gradient. Hooks, accumulation and
-`autograd.grad` see ordinary edges.
+`autograd.grad` see ordinary edges. A `torch.compile` around the training loop is kept out.
 """
 
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ class _Stage(torch.autograd.Function):
         return torch.empty_like(token)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *tokens: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, tokens[0], ctx.stage_of.gradient(ctx.position)
 
@@ -45,6 +46,7 @@ class _Planned(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.start_of.start_backward(tangents)
         return None, torch.empty(0, device=ctx.device)
