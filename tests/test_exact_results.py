@@ -332,7 +332,7 @@ def test_moving_averages_round_as_eagers():
             torch._foreach_lerp_([model.average], [model.weight], 0.3)
             model.average.addcmul_(model.weight, model.weight, value=0.7)
             model.average.addcdiv_(model.weight, model.weight.abs() + 1, value=0.7)
-        return (model(x) @ model.average).sum()
+        return torch.addcdiv(x, model(x) @ model.average, x.abs() + 1, value=0.7).sum()
 
     model = nn.Linear(32, 32)
     model.register_buffer("average", torch.randn(32, 32))

@@ -19,6 +19,7 @@ from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
@@ -195,6 +196,9 @@ class _DynamoPatches:
         yield patch.object(trace_rules, "check", _is_skipped_unless_container)
         # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
         yield patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False)
+        # It would spell `addcdiv` as three operators, which round differently.
+        handlers = TorchInGraphFunctionVariable._get_handlers()
+        yield patch.dict(handlers, {torch.addcdiv: lambda *_, **__: None})
         # At `.item()` it advises a setting that we turn off.
         yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
         # It logs a traceback through torch before it raises the same error.
