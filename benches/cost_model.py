@@ -13,7 +13,9 @@ from unittest.mock import patch
 from zoo import ZOO
 
 import lowwater
-from lowwater.torch import costs, devices, kernels
+from lowwater.torch import devices
+from lowwater.torch.lowering import costs
+from lowwater.torch.running import kernels
 
 
 def measure(name: str, show_kinds: bool) -> None:

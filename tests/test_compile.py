@@ -15,8 +15,8 @@ from torch import nn
 from training import assert_keeps_budget, assert_same, assert_trains_as_eager, gradients
 
 import lowwater
-from lowwater.torch import private
 from lowwater.torch.fusing import compiling, windows
+from lowwater.torch.private import inductor
 from lowwater.torch.trace import Ref
 
 pytestmark = pytest.mark.filterwarnings("error:Inductor cannot compile")
@@ -35,7 +35,7 @@ def no_kernels(monkeypatch):
 
 @pytest.fixture
 def uncompiled(monkeypatch, no_kernels):
-    monkeypatch.setattr(private, "inductor_compile", lambda f, *_: lambda args: f(*args))
+    monkeypatch.setattr(inductor, "compile_function", lambda f, *_: lambda args: f(*args))
 
 
 def is_fused(step, name=""):
@@ -136,7 +136,7 @@ def test_what_inductor_cannot_compile_stays_eagers(monkeypatch, no_kernels):
     def refuse(*_):
         raise NotImplementedError("no lowering")
 
-    monkeypatch.setattr(private, "inductor_compile", refuse)
+    monkeypatch.setattr(inductor, "compile_function", refuse)
     model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Tanh(), nn.Linear(64, 64))
     batch = torch.randn(512, 64), torch.randint(64, (512,))
     with pytest.warns(UserWarning, match="stays unfused: no lowering"):

@@ -12,8 +12,9 @@ from meter import peak_bytes
 from torch import fx, nn
 
 import lowwater
-from lowwater.torch import kernels, splitting
-from lowwater.torch.capture import Template
+from lowwater.torch import splitting
+from lowwater.torch.capture.template import Template
+from lowwater.torch.running import kernels
 from lowwater.torch.splitting import windows
 from lowwater.torch.trace import Call, Ref
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lowwater.torch import private, region
+from lowwater.torch.private import dynamo
 
 Entry = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -33,7 +34,7 @@ def kind_of(step: Callable[..., Any], args: Sequence[Any]) -> Hashable:
 
 
 def _structure(model: nn.Module) -> Hashable:
-    hooks = sum(map(private.hook_count, model.modules()))
+    hooks = sum(map(dynamo.hook_count, model.modules()))
     return type(model), hooks, *(is_lazy(p) or p.shape for p in model.parameters())
 
 

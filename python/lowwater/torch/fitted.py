@@ -13,14 +13,15 @@ from torch import nn
 
 from lowwater.plan import Plan
 from lowwater.torch import entries, private, region
-from lowwater.torch.broken import BrokenStep
+from lowwater.torch.broken.scripts import Scripts
+from lowwater.torch.broken.step import BrokenStep
 from lowwater.torch.budget import Budget
-from lowwater.torch.heap import heap
-from lowwater.torch.invocation import Invocation
+from lowwater.torch.capture.recorder import UntraceableError
 from lowwater.torch.limit import Limit
 from lowwater.torch.planner import Settings
-from lowwater.torch.recorder import UntraceableError
-from lowwater.torch.scripts import Scripts
+from lowwater.torch.private import dynamo
+from lowwater.torch.running.heap import heap
+from lowwater.torch.running.invocation import Invocation
 from lowwater.torch.whole import WholeSteps
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -101,7 +102,7 @@ class Fitted:
         self._scripts = Scripts(settings, limit, self._report)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or region.is_inside_step() or private.is_being_traced():
+        if not torch.is_grad_enabled() or region.is_inside_step() or dynamo.is_being_traced():
             return self.step(*args, **kwargs)
         return self._call(args, kwargs)
 

@@ -11,7 +11,7 @@ from lowwater import _core
 from lowwater.progress import progress
 from lowwater.torch import fusing, splitting
 from lowwater.torch.budget import Budget
-from lowwater.torch.lowering import Lowered
+from lowwater.torch.lowering.lowered import Lowered
 from lowwater.torch.trace import Trace
 
 T = TypeVar("T")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from lowwater.torch import devices, private
-from lowwater.torch.capture import REMEMBERED_SIZES, Template, sizes_among
-from lowwater.torch.recorder import UntraceableError
+from lowwater.torch.capture.recorder import UntraceableError
+from lowwater.torch.capture.template import REMEMBERED_SIZES, Template, sizes_among
+from lowwater.torch.private import dynamo
 
 ENTRY_NAME = "fitted_step"
 """How the name of the function that calls a step begins."""
@@ -39,15 +40,15 @@ def running(step: Step, arguments: Any) -> Iterator[None]:
     ]
     _running.step = step
     try:
-        with private.dynamo_settings(), private.dynamo_patches, ExitStack() as hints:
+        with dynamo.settings(), dynamo.patches, ExitStack() as hints:
             for tensor in tokens:
-                hints.enter_context(private.last_size_varies(tensor))
+                hints.enter_context(dynamo.last_size_varies(tensor))
             yield
     finally:
         _running.step = None
 
 
-@private.assume_constant_result
+@dynamo.assume_constant_result
 def is_inside_step() -> bool:
     return _running.step is not None
 
@@ -57,13 +58,13 @@ class Region:
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self.graph = graph
-        self.break_line = private.graph_break(graph)
+        self.break_line = dynamo.graph_break(graph)
         """Where Dynamo had to end the graph, if it did."""
-        is_entry = private.compiling_code().co_name.startswith(ENTRY_NAME)
+        is_entry = dynamo.compiling_code().co_name.startswith(ENTRY_NAME)
         self.is_whole_step = is_entry and self.break_line is None
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._examples = [node.meta.get("example_value") for node in placeholders]
-        self._floats = {i for i, node in enumerate(placeholders) if private.is_wrapped_float(node)}
+        self._floats = {i for i, node in enumerate(placeholders) if dynamo.is_wrapped_float(node)}
         self._templates: dict[Hashable, deque[Template]] = {}
         self._faults: dict[Hashable, str] = {}
 
@@ -77,7 +78,7 @@ class Region:
 
     def template(self, args: Sequence[Any]) -> Template:
         """A template that is right for `args`. Raises `UntraceableError` if there can be none."""
-        with private.compile_lock:
+        with dynamo.compile_lock:
             return self._template(args)
 
     def _template(self, args: Sequence[Any]) -> Template:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.plan import Checkpoint, Plan, Reach
-from lowwater.torch import bridge, planner
-from lowwater.torch.capture import REMEMBERED_SIZES, Used
-from lowwater.torch.invocation import Invocation
+from lowwater.torch import planner
+from lowwater.torch.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.limit import Limit
-from lowwater.torch.lowering import Lowered, Part, Surroundings, largest_call
+from lowwater.torch.lowering.lowered import Lowered, Part, Surroundings, largest_call
 from lowwater.torch.planner import Planner, Settings
-from lowwater.torch.program import Program
+from lowwater.torch.running import bridge
+from lowwater.torch.running.invocation import Invocation
+from lowwater.torch.running.program import Program
 from lowwater.torch.trace import Trace
 
 _RESUMED = "This backward was not foreseen, so it starts with nothing saved. Only it is shown."

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from lowwater.errors import headline
 from lowwater.progress import progress
-from lowwater.torch import devices, private, probe
+from lowwater.torch import devices, private
 from lowwater.torch.fusing.expression import Expression, Number, Step, evaluate
 from lowwater.torch.fusing.sizes import Pattern, Sizes
+from lowwater.torch.lowering import probe
+from lowwater.torch.private import inductor, shapes
 from lowwater.torch.trace import Ref, Value
 
 
@@ -67,7 +69,7 @@ class Kernel:
         self.structure, self.pattern = structure, pattern
         self._env = private.ShapeEnv()
         examples = enumerate(pattern.symbols(example))
-        symbols = [private.new_size(self._env, position, size) for position, size in examples]
+        symbols = [shapes.new_size(self._env, position, size) for position, size in examples]
         self._symbols = len(symbols)
         with private.FakeTensorMode(shape_env=self._env) as fake_mode:
             tensors = [
@@ -77,11 +79,11 @@ class Kernel:
                 )
             ]
             arguments = [*symbols, *self.scalars(example), *tensors]
-        self.run = private.inductor_compile(self._compute, arguments, fake_mode)
-        self._guards = private.guard_code(self._env, symbols)
+        self.run = inductor.compile_function(self._compute, arguments, fake_mode)
+        self._guards = shapes.guard_code(self._env, symbols)
 
     def takes(self, sizes: Sizes) -> bool:
-        return self.pattern.has(sizes) and private.guards_hold(
+        return self.pattern.has(sizes) and shapes.guards_hold(
             self._env, self._guards, self.pattern.symbols(sizes)
         )
 
@@ -163,7 +165,7 @@ class _Family:
     def _compile(self, example: Sizes) -> Kernel | None:
         if self.has_failed:
             return None
-        if self.structure.device.type == "cpu" and (fault := private.missing_cpp_compiler()):
+        if self.structure.device.type == "cpu" and (fault := inductor.missing_cpp_compiler()):
             raise RuntimeError(
                 f"compile=True needs a C++ compiler: install g++ or clang++, or set CXX. {fault}"
             )

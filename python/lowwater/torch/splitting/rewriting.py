@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from lowwater.torch import kernels, operators
+from lowwater.torch import operators
 from lowwater.torch.private import aten
+from lowwater.torch.running import kernels
 from lowwater.torch.splitting import combining, ordering, windows
 from lowwater.torch.splitting.axes import Axes, Box, Cut
 from lowwater.torch.splitting.chains import Chain, Finder

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from lowwater.torch import kernels, operators, private
+from lowwater.torch import operators, private
 from lowwater.torch.private import OpOverload, aten
+from lowwater.torch.running import kernels
 from lowwater.torch.splitting import losses
 from lowwater.torch.splitting.axes import Axes, Box, Labelled, Labels
 from lowwater.torch.trace import Call, Ref, Value, refs_in

@@ -1,4 +1,4 @@
-"""Turns a graph from Dynamo into traces, by running it and its backward on fake tensors."""
+"""Traces a graph from Dynamo, by running it and its backward on fake tensors."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +11,14 @@ from cachetools import LRUCache
 from torch import Tensor, fx
 
 from lowwater.errors import headline
-from lowwater.torch import private, subclasses
-from lowwater.torch.interpreter import Interpreter
-from lowwater.torch.reach import Interior, Reach
-from lowwater.torch.recorder import Recorder, UntraceableError
-from lowwater.torch.subclasses import Wrapping
-from lowwater.torch.symbols import SYMBOLIC, Symbols
+from lowwater.torch import private
+from lowwater.torch.capture import subclasses
+from lowwater.torch.capture.interpreter import Interpreter
+from lowwater.torch.capture.reach import Interior, Reach
+from lowwater.torch.capture.recorder import Recorder, UntraceableError
+from lowwater.torch.capture.subclasses import Wrapping
+from lowwater.torch.capture.symbols import SYMBOLIC, Symbols
+from lowwater.torch.private import dynamo, shapes
 from lowwater.torch.trace import Gradient, Trace, prune
 
 # Eager lets an input change after the forward unless it was saved. A repeat reads it later, so
@@ -99,7 +101,7 @@ class Template:
         return self.symbols.admit(sizes) if self.symbols.env else tuple(sizes) == self._sizes
 
     def trace(self, used: Used, sizes: tuple[float, ...]) -> Trace:
-        with private.compile_lock:
+        with dynamo.compile_lock:
             if (used, sizes) not in self._traces:
                 symbolic = self.backward(used).trace
                 if not self.admits(sizes):
@@ -120,7 +122,7 @@ class Template:
         torch.clear_autocast_cache()
         try:
             with (
-                private.compile_lock,
+                dynamo.compile_lock,
                 private.without_dispatch_modes(),
                 private.without_saved_tensor_hooks(),
                 torch.autograd.set_multithreading_enabled(False),
@@ -146,7 +148,7 @@ class Template:
 
         def our_size(size: Any) -> Any:
             is_symbolic = isinstance(size, SYMBOLIC)
-            return private.evaluator([private.expression(size)])(ours)[0] if is_symbolic else size
+            return shapes.evaluator([shapes.expression(size)])(ours)[0] if is_symbolic else size
 
         for position, real in enumerate(args):
             if not isinstance(real, Tensor):

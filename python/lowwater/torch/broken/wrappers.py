@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from lowwater.torch import private
+from lowwater.torch.private import fsdp
 
 _TORCH = Path(torch.__file__).parent
 _DDP = str(_TORCH / "nn" / "parallel" / "distributed.py")
@@ -48,7 +48,7 @@ def at_work() -> Wrapper | None:
 
 def sharding_reserve() -> int:
     """The most that FSDP2 holds at once, beyond each rank's shards."""
-    units = private.sharded_units()
+    units = fsdp.sharded_units()
     staying = [size for size, reshards, _ in units if not reshards]
     passing = max((size for size, reshards, _ in units if reshards), default=0)
     shard = max((-(-size // ranks) for size, _, ranks in units), default=0)

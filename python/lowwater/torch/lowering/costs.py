@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from lowwater.torch import kernels
 from lowwater.torch.private import aten
+from lowwater.torch.running import kernels
 from lowwater.torch.trace import Call, Ref, Value, map_leaves
 
 

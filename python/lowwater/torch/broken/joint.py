@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowwater.torch.lowering import Lowered, Mark, Record, graph_json
-from lowwater.torch.program import Program
+from lowwater.torch.lowering.lowered import Lowered, Mark, Record, graph_json
+from lowwater.torch.running.program import Program
 
 
 @dataclass(frozen=True)

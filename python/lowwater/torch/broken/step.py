@@ -16,16 +16,25 @@ from torch import Tensor
 
 from lowwater.errors import CaptureError
 from lowwater.plan import Plan, Reach
-from lowwater.torch import backward_outline, bridge, devices, lowering, origins, planner, private
-from lowwater.torch.backward_outline import Outline, Turn
-from lowwater.torch.capture import Used
-from lowwater.torch.invocation import Invocation
-from lowwater.torch.joint import Outside
-from lowwater.torch.ledger import Ledger
-from lowwater.torch.library import Choice, Request
-from lowwater.torch.lowering import Lowered, Part, Surroundings
-from lowwater.torch.scripts import Proof, Scripts
-from lowwater.torch.wrappers import Wrapper, sharding_reserve
+from lowwater.torch import devices, planner, private
+from lowwater.torch.broken import backward_outline
+from lowwater.torch.broken.backward_outline import Outline, Turn
+from lowwater.torch.broken.joint import Outside
+from lowwater.torch.broken.ledger import Ledger
+from lowwater.torch.broken.library import Choice, Request
+from lowwater.torch.broken.scripts import Proof, Scripts
+from lowwater.torch.broken.wrappers import Wrapper, sharding_reserve
+from lowwater.torch.capture import origins
+from lowwater.torch.capture.template import Used
+from lowwater.torch.lowering.lowered import (
+    CALLERS_SCALARS,
+    Lowered,
+    Part,
+    Surroundings,
+    carried_bytes,
+)
+from lowwater.torch.running import bridge
+from lowwater.torch.running.invocation import Invocation
 
 _EAGER_CODE = 'Part of the step runs outside its graphs. Operators named "eager" stand for that.'
 
@@ -53,7 +62,7 @@ class BrokenStep:
         self._carried: list[int] = []
         self._gaps = [0]
         self._beside: list[int] = []
-        self._freed_after: Counter[int | None] = Counter({None: lowering.CALLERS_SCALARS})
+        self._freed_after: Counter[int | None] = Counter({None: CALLERS_SCALARS})
         """Bytes live at the end of the forward, by the graph whose backward frees them."""
         self._outline: Outline | None = None
 
@@ -70,7 +79,7 @@ class BrokenStep:
         inputs = invocation.run.inputs()
         for value in invocation.shape.template.changed_inputs:
             self._before_change(private.storage_id(inputs[value]))
-        self._carried.append(lowering.carried_bytes(trace, self.ledger.device))
+        self._carried.append(carried_bytes(trace, self.ledger.device))
         beside = self.ledger.live + sum(self._carried)
         with planner.lock:
             choice = self._choose_forward(invocation, beside + self._reserve)

@@ -7,11 +7,12 @@ from functools import partial
 
 from torch import Tensor
 
-from lowwater.torch import devices, kernels, private
-from lowwater.torch.draws import Draws
-from lowwater.torch.heap import heap
-from lowwater.torch.lowering import Mark
-from lowwater.torch.program import Program, Step
+from lowwater.torch import devices, private
+from lowwater.torch.lowering.lowered import Mark
+from lowwater.torch.running import kernels
+from lowwater.torch.running.draws import Draws
+from lowwater.torch.running.heap import heap
+from lowwater.torch.running.program import Program, Step
 from lowwater.torch.trace import Call, Gradient, Ref, Trace
 
 

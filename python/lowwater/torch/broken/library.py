@@ -8,11 +8,11 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from lowwater.torch import planner
-from lowwater.torch.capture import REMEMBERED_SIZES, Used
-from lowwater.torch.invocation import Shape
-from lowwater.torch.lowering import Lowered, Part, Surroundings
+from lowwater.torch.capture.template import REMEMBERED_SIZES, Used
+from lowwater.torch.lowering.lowered import Lowered, Part, Surroundings
 from lowwater.torch.planner import Planner, Settings
-from lowwater.torch.program import Program
+from lowwater.torch.running.invocation import Shape
+from lowwater.torch.running.program import Program
 from lowwater.torch.trace import Trace
 
 _REMEMBERED_GRAPHS = 16 * REMEMBERED_SIZES

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowwater.torch import devices, kernels, operators, private, probe, subclasses, wrappers
+from lowwater.torch import devices, operators, private
+from lowwater.torch.broken import wrappers
+from lowwater.torch.capture import subclasses
+from lowwater.torch.lowering import probe
+from lowwater.torch.running import kernels
 from lowwater.torch.trace import leaves, map_leaves
 
 

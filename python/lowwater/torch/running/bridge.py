@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from lowwater.errors import CaptureError
-from lowwater.torch import origins, private, staged, subclasses
-from lowwater.torch.capture import Returned, Used
-from lowwater.torch.invocation import Invocation
-from lowwater.torch.lowering import Part
-from lowwater.torch.program import Program
+from lowwater.torch import private
+from lowwater.torch.capture import origins, subclasses
+from lowwater.torch.capture.template import Returned, Used
+from lowwater.torch.lowering.lowered import Part
+from lowwater.torch.running import staged
+from lowwater.torch.running.invocation import Invocation
+from lowwater.torch.running.program import Program
 
 
 class Owner(Protocol):

@@ -7,11 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from lowwater.errors import CaptureError
-from lowwater.torch import kernels, origins, private, subclasses
-from lowwater.torch.capture import Template, Used, sizes_among
-from lowwater.torch.program import Program
-from lowwater.torch.recorder import UntraceableError
-from lowwater.torch.run import Run
+from lowwater.torch import private
+from lowwater.torch.capture import origins, subclasses
+from lowwater.torch.capture.recorder import UntraceableError
+from lowwater.torch.capture.template import Template, Used, sizes_among
+from lowwater.torch.running import kernels
+from lowwater.torch.running.program import Program
+from lowwater.torch.running.run import Run
 from lowwater.torch.trace import Trace
 
 

@@ -16,10 +16,14 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from lowwater.errors import CaptureError
-from lowwater.torch import devices, kernels, origins, private, probe, staged, wrappers
-from lowwater.torch.capture import Used
-from lowwater.torch.invocation import Invocation
+from lowwater.torch import devices, private
+from lowwater.torch.broken import wrappers
+from lowwater.torch.capture import origins
+from lowwater.torch.capture.template import Used
+from lowwater.torch.lowering import probe
 from lowwater.torch.private import Node
+from lowwater.torch.running import kernels, staged
+from lowwater.torch.running.invocation import Invocation
 from lowwater.torch.trace import leaves
 
 Edge = tuple[Node, int]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lowwater.torch.lowering import Lowered, Mark, Operator
+from lowwater.torch.lowering.lowered import Lowered, Mark, Operator
 from lowwater.torch.trace import Call
 
 

@@ -9,11 +9,11 @@ from cachetools import LRUCache
 from lowwater import _core
 from lowwater.plan import Plan
 from lowwater.torch import planner
-from lowwater.torch.capture import REMEMBERED_SIZES, Used
-from lowwater.torch.joint import Joint, Outside
-from lowwater.torch.library import Choice, Library, Request
+from lowwater.torch.broken.joint import Joint, Outside
+from lowwater.torch.broken.library import Choice, Library, Request
+from lowwater.torch.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.limit import Limit
-from lowwater.torch.lowering import Lowered
+from lowwater.torch.lowering.lowered import Lowered
 from lowwater.torch.planner import Settings
 
 # A step that keeps taking new paths at one size would be planned again and again. It stays lean.

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from lowwater.torch import origins, private
-from lowwater.torch.recorder import Recorder
+from lowwater.torch import private
+from lowwater.torch.capture import origins
+from lowwater.torch.capture.recorder import Recorder
 
 
 class Interpreter(fx.Interpreter):

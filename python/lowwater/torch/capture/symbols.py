@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from lowwater.torch import private
-from lowwater.torch.private import aten
+from lowwater.torch.private import aten, shapes
 from lowwater.torch.trace import Ref, Trace, Value, map_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -32,7 +32,7 @@ class Symbols:
             if sizes
             else None
         )
-        self.sizes = [private.new_size(self.env, i, n) for i, n in enumerate(sizes) if self.env]
+        self.sizes = [shapes.new_size(self.env, i, n) for i, n in enumerate(sizes) if self.env]
         self._names = [str(size) for size in self.sizes]
         self._formulas: dict[sympy.Basic, _Formula] = {}
         self._guards = "True"
@@ -42,7 +42,7 @@ class Symbols:
         """The context to trace in."""
         if self.env is None:
             return nullcontext()
-        return private.symbolic_dispatch(
+        return shapes.symbolic_dispatch(
             [aten.matmul.default, aten.one_hot.default], _UPSAMPLERS, _LAYOUTS
         )
 
@@ -50,7 +50,7 @@ class Symbols:
         """`number`, or a hashable stand-in for it if it is symbolic."""
         if not isinstance(number, SYMBOLIC):
             return number
-        expression = private.expression(number)
+        expression = shapes.expression(number)
         if expression.is_Integer:
             return int(expression)
         return self._formulas.setdefault(expression, _Formula(len(self._formulas)))
@@ -62,11 +62,11 @@ class Symbols:
     def seal(self) -> None:
         """Take in the guards and formulas that tracing has added."""
         if self.env is not None:
-            self._guards = private.guard_code(self.env, self.sizes)
-            self._evaluate = private.evaluator(list(self._formulas))
+            self._guards = shapes.guard_code(self.env, self.sizes)
+            self._evaluate = shapes.evaluator(list(self._formulas))
 
     def admit(self, sizes: Sequence[float]) -> bool:
-        return self.env is None or private.guards_hold(self.env, self._guards, sizes)
+        return self.env is None or shapes.guards_hold(self.env, self._guards, sizes)
 
     def substitute(self, sizes: Sequence[float]) -> Callable[[Any], Any]:
         """A function that puts the numbers for `sizes` into an argument."""

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from lowwater.torch import costs, devices, kernels, probe
+from lowwater.torch import devices
+from lowwater.torch.lowering import costs, probe
+from lowwater.torch.running import kernels
 from lowwater.torch.trace import Call, Gradient, Origin, Trace, prune
 
 Record = dict[str, Any]

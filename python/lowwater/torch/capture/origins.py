@@ -10,7 +10,7 @@ import torch
 
 from lowwater.torch.trace import Origin
 
-_OURS = f"{Path(__file__).parent}{os.sep}"
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", _OURS, "<")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 # Dynamo spells `layer1.0` as `L['model']._modules['layer1']._modules['0']`, among other ways.

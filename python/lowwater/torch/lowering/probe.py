@@ -14,8 +14,9 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from lowwater.progress import progress
-from lowwater.torch import devices, draws, kernels, operators, private
-from lowwater.torch.heap import heap
+from lowwater.torch import devices, operators, private
+from lowwater.torch.running import draws, kernels
+from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import Call, Ref, Value, leaves
 
 T = TypeVar("T")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowwater.torch import kernels, operators, private
+from lowwater.torch import operators, private
+from lowwater.torch.capture.symbols import Symbols
 from lowwater.torch.private import FakeTensor, FakeTensorMode, OpOverload, aten
-from lowwater.torch.symbols import Symbols
+from lowwater.torch.running import kernels
 from lowwater.torch.trace import Call, Origin, Ref, Value, leaves, map_leaves
 
 # Factories that take only a layout from their argument, and what they fill the result with.

@@ -1,0 +1,1 @@
+"""Keeps one budget over a step that Dynamo cuts into several graphs."""

@@ -1,0 +1,1 @@
+"""Turns a graph from Dynamo into traces of eager's kernel calls."""

@@ -1,0 +1,1 @@
+"""Turns a trace into the planner's graph, with costs and measured workspaces."""

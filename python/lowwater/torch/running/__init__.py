@@ -1,0 +1,1 @@
+"""Runs a checked schedule on real tensors, as part of autograd."""
