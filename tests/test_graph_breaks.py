@@ -101,6 +101,15 @@ def test_the_budget_holds_from_the_first_step(loss):
     assert first < second, "the second step should use the room that the first could not"
 
 
+def test_a_break_in_another_models_sequential_leaves_this_ones_blocks_planned():
+    other = mlp(depth=2)
+    other[1].register_forward_hook(lambda *_: print(end=""))
+    lowwater.fit(other)(X[:4])
+    model = stages()
+    budget = measured_peak(break_in_a_loop, model, X) * 2 // 5
+    assert_keeps_budget(lowwater.fit(break_in_a_loop, budget, exact=True), model, X)
+
+
 def test_with_room_to_spare_later_steps_recompute_nothing():
     model, step = stages(), lowwater.fit(one_break, "1GiB")
     for _ in range(2):

@@ -145,6 +145,7 @@ class Fitted:
         kind = entries.kind_of(self.step, args)
         if kind not in self._entries:
             heap.respect_cap()
+            dynamo.reconsider_containers()
             self._entries[kind] = entries.compiled(kind)
         return self._entries[kind]
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 import torch._dynamo
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
@@ -37,6 +38,12 @@ _is_skipped = trace_rules.check
 def _is_skipped_unless_container(code: Any, *args: Any, **kwargs: Any) -> bool:
     is_container = isinstance(code, CodeType) and code in _CONTAINERS
     return not is_container and _is_skipped(code, *args, **kwargs)
+
+
+def reconsider_containers() -> None:
+    """Once Dynamo gives up on one `Sequential`, it skips them all, since they share their code."""
+    for code in _CONTAINERS:
+        set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.DEFAULT, _FrameAction.DEFAULT))
 
 
 class _Patches:
