@@ -199,7 +199,8 @@ def test_assigning_to_data():
         teacher.data = teacher.data * 0.9 + student.data * 0.1
         return (before.detach() - model(x)).square().mean() + model(x).mean()
 
-    assert_trains_as_eager(loss, mlp(), batches(512, 64))
+    for depth in (2, 3):  # The second trace finds what torch cached during the first.
+        assert_trains_as_eager(loss, mlp(depth), batches(512, 64))
 
 
 def test_a_trace_that_fails_under_autocast_leaves_autocast():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -97,8 +98,12 @@ class Recorder(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind not in (Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
             return NotImplemented  # The subclass calls back with its inner tensors.
-        if func.namespace in ("prim", "profiler") or func.name() == _ASSIGNS_DATA:
+        if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        if func.name() == _ASSIGNS_DATA:
+            # A hit in fake mode's cache would skip the assignment.
+            with patch.object(self.fake_mode, "cache_enabled", False):
+                return func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             # Fake mode remembers a literal's value only if it sees this very call.
             result = func(*args)
