@@ -10,7 +10,7 @@ import packing
 from synthetic_graphs import transformer
 
 Arguments = list[object]
-OPERATORS_PER_LAYER = 39
+OPERATORS_PER_LAYER = 48
 
 
 def save_graph(path: Path, tensors: list[Any], ops: list[Any]) -> Path:
