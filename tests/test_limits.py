@@ -195,7 +195,7 @@ CASES = [
     case(SHRINK, lambda: calls(19, 2), "limit of 1000000 operator runs"),
     case(SHRINK, lambda: calls(17, 2, 20_000), "limit of 20000000 operands"),
     case("mst p.npy", lambda: npy_header((2_000_000_001, 2)), "the limit is 2000000000"),
-    case("cluster p.npy", lambda: npy_header((2**64 - 1, 2)), "the limit is 2000000000"),
+    case("cluster p.npy", lambda: npy_header((2**64 - 1, 1)), "the limit is 2000000000"),
     case("mst -k 4 p.csv", lambda: "x\n0.5\n1.5\n3.5\n", "number of points, 3"),
 ]
 
