@@ -130,9 +130,10 @@ class Call:
         return self.target, arguments, *((r.dtype, r.shape, r.stride, r.offset) for r in results)
 
     def map(self, change: Callable[[Any], Any]) -> "Call":
-        """This call with `change` applied to every argument, and to each member of a list."""
+        """This call with `change` applied to every argument and list member, in `refs`' order."""
+        args = map_leaves(self.args, change)
         kwargs = {name: map_leaves(arg, change) for name, arg in self.kwargs.items()}
-        return replace(self, args=map_leaves(self.args, change), kwargs=kwargs)
+        return replace(self, args=args, kwargs=kwargs)
 
 
 @dataclass(frozen=True)
