@@ -85,7 +85,7 @@ function segmentsSection(view) {
     grouped(segment.ops.length),
     ...span(segment),
   ];
-  const lead = `${plural(segments.length, "segment")}, and ${plural(view.ops.length - owners.size, "operator")} in none. Where each step runs:`;
+  const lead = `${plural(segments.length, "segment")}, and ${plural(view.ops.length - owners.size, "operator")} in none, copies included. Where each step runs:`;
   return section(
     "segments",
     "Segments",

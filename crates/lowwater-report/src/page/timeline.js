@@ -88,7 +88,7 @@ function timelineSection(view, choose) {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
     if (move) select(chosen + move);
   };
-  const lead = `What each of the ${plural(steps.length, "step")} holds. Click one to see its tensors, or drag to zoom.`;
+  const lead = `What is held over ${plural(steps.length, "step")}. Click one to see its tensors, or drag to zoom.`;
   const key = legend(
     ["before", "Before"],
     ["plan", "After"],
