@@ -93,3 +93,16 @@ def test_ctrl_c_stops_a_search_that_lets_other_threads_run() -> None:
     finally:
         signal.signal(signal.SIGINT, previous)
     assert time.monotonic() - start < 10
+
+
+def test_a_file_is_written_as_the_command_writes_it(tmp_path):
+    link, target = tmp_path / "link", tmp_path / "target"
+    target.touch(0o600)
+    link.symlink_to(target)
+    _core.write_file(link, "new")
+    assert link.is_symlink() and target.read_text() == "new"
+    assert target.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileNotFoundError, match="json: cannot write: its folder does not"):
+        _core.write_file(tmp_path / "absent" / "plan.json", "")
+    with pytest.raises(IsADirectoryError):
+        _core.write_file(tmp_path, "")

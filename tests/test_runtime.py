@@ -397,6 +397,15 @@ def test_a_budget_recomputes_or_is_refused(save):
     assert len(tight.profile()) > len(plain.profile())
 
 
+def test_a_budget_is_read_as_the_command_reads_it(save):
+    path = save("(float[4] x) => (float y) { y = Relu(x) }")
+    for budget in ["MIN", " 100 % ", "1 kib", 2e9, np.int64(4096)]:
+        assert lowwater.Session(path, budget=budget).footprint.arena_bytes <= 64
+    for budget, cause in [(0.5, "needs a unit"), (-1, "negative"), ("x%", "a percentage is")]:
+        with pytest.raises(ValueError, match=cause):
+            lowwater.Session(path, budget=budget)
+
+
 def test_the_command(save, tmp_path, capfd):
     path = save('(float[n, 3] x) => (float "../y", float x) { "../y" = Relu(x) }')
     given, out = tmp_path / "in.npy", tmp_path / "out"

@@ -2,10 +2,8 @@
 
 import html
 import os
-import tempfile
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import overload
 
 from lowwater import _core
@@ -94,11 +92,11 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan, which `lowwater check` proves against the file from `save_graph`."""
-        _write_whole(Path(path), self.plan_json)
+        _core.write_file(path, self.plan_json)
 
     def save_graph(self, path: str | os.PathLike[str]) -> None:
         """Write the graph that was planned, as `lowwater plan` reads it."""
-        _write_whole(Path(path), self.graph_json)
+        _core.write_file(path, self.graph_json)
 
     def sweep(self) -> tuple[Point, ...]:
         """Budgets that `fit` meets at this size, from the least upwards, with the cost of each.
@@ -123,7 +121,7 @@ class Plan:
         page = _core.report(self, curve, [*self.notes, *slices * self.split])
         if path is None:
             return Report(page)
-        _write_whole(Path(path), page)
+        _core.write_file(path, page)
         return None
 
     @cached_property
@@ -159,10 +157,3 @@ class Plan:
 
 def show_bytes(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count:,} bytes"
-
-
-def _write_whole(path: Path, text: str) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(text.encode())
-        draft.replace(path)

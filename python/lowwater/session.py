@@ -1,6 +1,5 @@
 """Run an ONNX model inside a planned arena."""
 
-import operator
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -68,7 +67,7 @@ class Session:
             executor=executor,
             threads=threads,
             onnxruntime=library_path(),
-            **_goal(budget),
+            budget=None if budget is None else str(budget),
         )
         inputs, outputs = self._runtime.signature()
         self._inputs = [_port(*declared) for declared in inputs]
@@ -87,6 +86,8 @@ class Session:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them, as arrays of the caller's own."""
+        if isinstance(output_names, str):
+            raise TypeError(f"output_names must be a list, as in [{output_names!r}]")
         names = [output.name for output in self._outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise ValueError(f"output {unknown[0]!r} is not in the model, which has {names}")
@@ -109,18 +110,6 @@ class Session:
         """The steps of the plan, in its order."""
         with self._lock:
             return [Step(*step) for step in self._runtime.profile()]
-
-
-def _goal(budget: int | str | None) -> dict[str, Any]:
-    if budget is None:
-        return {}
-    if not isinstance(budget, str):
-        return {"budget": operator.index(budget)}
-    if budget == "min":
-        return {"least": True}
-    if budget.endswith("%"):
-        return {"percent": float(budget[:-1])}
-    return {"budget": _core.parse_size(budget)}
 
 
 def _port(name: str, element: str | None, shape: list[int | str] | None) -> Port:

@@ -37,6 +37,11 @@ impl BadInput {
     pub fn in_file(path: &Path, cause: impl Display) -> Self {
         Self(format!("{}: {cause}", path.display()))
     }
+
+    /// A fault in a plan that Lowwater itself made.
+    pub fn unproved(fault: impl Display) -> Self {
+        Self(format!("internal error: the checker refused the plan: {fault}"))
+    }
 }
 
 /// Writes a share such as 0.125 as `12.50%`.

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use lowwater::format;
+use lowwater::graph::Graph;
 use lowwater::plan::Plan;
 
 use crate::answer::BadInput;
@@ -13,6 +14,11 @@ const MAX_TEXT_GIB: u64 = 4;
 
 /// A FlatBuffer's offsets reach no further.
 const MAX_TFLITE_GIB: u64 = 2;
+
+/// Reads a graph file.
+pub fn read_graph(path: &Path) -> Result<Graph, BadInput> {
+    format::graph_from_json(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
+}
 
 /// Reads a plan, without checking it.
 pub fn read_plan(path: &Path) -> Result<Plan, BadInput> {

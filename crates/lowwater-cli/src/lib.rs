@@ -9,6 +9,7 @@ mod answer;
 mod backends;
 mod buffer_table;
 mod commands;
+mod flags;
 mod flight;
 mod input;
 mod models;
@@ -23,6 +24,7 @@ mod table;
 use std::ffi::OsString;
 
 use clap::Parser;
+pub use output_file::write_file;
 
 /// Plans a neural network into a byte budget, and proves the plan.
 #[derive(Parser)]

@@ -3,13 +3,14 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use lowwater::format;
 use lowwater::graph::{Graph, GraphSpec};
 use lowwater_onnx::{Dims, Lowering, OnnxError};
 use lowwater_tflite::Kernels;
 
 use crate::answer::BadInput;
-use crate::input::{read_text, read_tflite};
+use crate::input::{read_graph, read_tflite};
+
+const OTHER_NAMES: &str = " (any name but .onnx or .tflite is read as a graph file)";
 
 /// One rank's graph.
 pub struct Model {
@@ -30,7 +31,7 @@ pub struct ModelOptions {
     #[arg(long)]
     no_sharing: bool,
     /// TFLite: the kernels that will run the model.
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     kernels: Option<KernelsName>,
 }
 
@@ -67,8 +68,8 @@ fn parse_dim(text: &str) -> Result<(String, u64), &'static str> {
 
 impl DimOptions {
     /// Opens an ONNX model with these sizes.
-    pub fn open(&self, path: &Path) -> Result<lowwater_onnx::Model, BadInput> {
-        open_onnx(path, &self.sizes()?)
+    fn open(&self, path: &Path) -> Result<lowwater_onnx::Model, BadInput> {
+        lowwater_onnx::Model::open(path, &self.sizes()?).map_err(|error| onnx_fault(path, error))
     }
 
     /// The sizes, of which each name has one.
@@ -83,15 +84,15 @@ impl DimOptions {
     }
 }
 
-/// Opens an ONNX model, and names the flags that any dimension without a size needs.
-pub fn open_onnx(path: &Path, dims: &Dims) -> Result<lowwater_onnx::Model, BadInput> {
-    lowwater_onnx::Model::open(path, dims).map_err(|error| match &error {
+/// Also names the flags that any dimension without a size needs.
+pub fn onnx_fault(path: &Path, error: OnnxError) -> BadInput {
+    match &error {
         OnnxError::UnboundDimensions { names, .. } => {
             let flags: Vec<_> = names.iter().map(|name| format!("--dim '{name}=N'")).collect();
             BadInput::in_file(path, format!("{error}; add {}", flags.join(" ")))
         }
         _ => BadInput::in_file(path, error),
-    })
+    }
 }
 
 impl ModelOptions {
@@ -116,8 +117,9 @@ impl ModelOptions {
             Some("onnx") => (self.read_onnx(path)?, true),
             Some("tflite") => (self.read_tflite(path)?, true),
             _ => {
-                let graph = format::graph_from_json(&read_text(path)?);
-                let graph = graph.map_err(|error| BadInput::in_file(path, error))?;
+                let may_be_another_kind = extension != "json" && path.is_file();
+                let hint = if may_be_another_kind { OTHER_NAMES } else { "" };
+                let graph = read_graph(path).map_err(|BadInput(cause)| BadInput(cause + hint))?;
                 let is_for_arena = graph.shares_in_part() || !graph.spec().pools.is_empty();
                 if !self.keep_inputs {
                     return Ok(Model { graph, is_for_arena });

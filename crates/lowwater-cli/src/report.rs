@@ -30,9 +30,9 @@ pub fn write(
             ..Rank::new(name, &model.graph, plan)
         }
     });
-    let page = Report { ranks: ranks.collect(), curve, notes: &[] }.to_html().map_err(|fault| {
-        BadInput(format!("internal error: the checker refused the plan: {fault}"))
-    })?;
+    let page = Report { ranks: ranks.collect(), curve, notes: &[] }
+        .to_html()
+        .map_err(BadInput::unproved)?;
     output.write(page.as_bytes())
 }
 

@@ -1,5 +1,6 @@
 //! The command as a user runs it.
 
+mod alike;
 mod explain;
 mod pack;
 mod ranks;
@@ -93,6 +94,31 @@ fn a_budget_too_small_gives_one_that_works_and_writes_nothing() {
 }
 
 #[test]
+fn the_least_budget_works_as_it_is_printed() {
+    let folder = Folder::new();
+    let graph = r#"{"format": "lowwater-graph", "version": 1, "POOLS": [],
+        "tensors": [{"name": "a", "bytes": 1048640}],
+        "ops": [{"name": "make", "reads": [], "writes": ["a"]}]}"#;
+    for pools in ["", r#""pools": [{"name": "sram"}],"#] {
+        folder.write("graph.json", graph.replace(r#""POOLS": [],"#, pools));
+        let refusal = folder.expect(1, "plan graph.json --budget 1").stderr;
+        assert!(refusal.contains("works is 1.01 MiB (1048640 bytes)"), "{refusal}");
+        folder.expect(0, "plan graph.json --budget 1.01MiB");
+    }
+}
+
+#[test]
+fn a_graph_with_no_operators_has_no_peak() {
+    let folder = Folder::new();
+    let graph = r#"{"format": "lowwater-graph", "version": 1,
+        "tensors": [{"name": "a", "bytes": 64}], "ops": [], "outputs": ["a"]}"#;
+    folder.write("graph.json", graph);
+    for line in ["plan graph.json --budget 0 -o plan.json", "check graph.json --plan plan.json"] {
+        assert_eq!(folder.expect(0, &format!("{line} --json")).json()["ranks"][0]["peak_bytes"], 0);
+    }
+}
+
+#[test]
 fn checkpoints_are_listed_with_their_modules() {
     let folder = Folder::new();
     folder.write("kept.json", GRAPH.replace("\"repeatable\": true", "\"repeatable\": false"));
@@ -131,9 +157,11 @@ fn bad_input_names_its_cause() {
     let folder = Folder::new();
     folder.write("negative.json", GRAPH.replace("\"cost\": 30", "\"cost\": -30"));
     folder.write("binary.json", [0x80, 0xff, 0]);
+    folder.write("model.pt", [0x80, 0xff, 0]);
     let cases = [
         ("plan absent.json", "absent.json: "),
         ("plan binary.json", "binary.json: not UTF-8 text"),
+        ("plan model.pt", "any name but .onnx or .tflite is read as a graph file"),
         ("plan plan.json", "plan.json: not a lowwater-graph file"),
         ("plan negative.json", r#"negative.json: line 19, column 38: operator "linear""#),
         ("check graph.json --plan graph.json", "not a lowwater-plan file"),

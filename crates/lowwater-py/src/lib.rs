@@ -126,6 +126,12 @@ fn parse_size(text: &str) -> PyResult<u64> {
     lowwater::size::parse(text).map_err(bad_input)
 }
 
+/// Writes a file as the command does.
+#[pyfunction]
+fn write_file(py: Python, path: std::path::PathBuf, text: &str) -> std::io::Result<()> {
+    py.detach(|| lowwater_cli::write_file(&path, text.as_bytes()))
+}
+
 /// Runs the `lowwater` command on `argv`, whose first item is the program's name.
 #[pyfunction]
 #[pyo3(name = "main")]
@@ -144,5 +150,5 @@ mod _core {
     #[pymodule_export]
     use super::showing::{report, sweep};
     #[pymodule_export]
-    use super::{check, parse_size, plan, run_command};
+    use super::{check, parse_size, plan, run_command, write_file};
 }

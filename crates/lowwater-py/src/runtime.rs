@@ -12,7 +12,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes};
 
-use crate::{bad_input, goal, interruptible};
+use crate::{bad_input, interruptible};
 
 pyo3::import_exception!(lowwater.errors, BudgetError);
 
@@ -39,8 +39,7 @@ pub struct Runtime {
 #[pymethods]
 impl Runtime {
     #[new]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
-    #[pyo3(signature = (path, *, dims, executor, threads, onnxruntime, budget=None, percent=None, least=false))]
+    #[pyo3(signature = (path, *, dims, executor, threads, onnxruntime, budget))]
     fn new(
         py: Python,
         path: PathBuf,
@@ -48,12 +47,11 @@ impl Runtime {
         executor: &str,
         threads: Option<NonZeroUsize>,
         onnxruntime: Option<PathBuf>,
-        budget: Option<i128>,
-        percent: Option<f64>,
-        least: bool,
+        budget: Option<&str>,
     ) -> PyResult<Self> {
-        let (executor, goal) =
-            (executor.parse().map_err(bad_input)?, goal(budget, percent, least)?);
+        let executor = executor.parse().map_err(bad_input)?;
+        let goal = budget.map_or(Ok(Goal::default()), str::parse);
+        let goal = goal.map_err(|cause| bad_input(format!("cannot read the budget: {cause}")))?;
         let file = ModelFile::open(&path).map_err(|error| raise(&path, error.into()))?;
         let signature = file.signature().map_err(|error| raise(&path, error.into()))?;
         let sessions = Resizable::new(file);

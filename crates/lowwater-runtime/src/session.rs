@@ -83,7 +83,11 @@ impl Planned {
     ) -> Result<Self, RuntimeError> {
         let second = OnnxRuntime::new(settings.onnxruntime.clone(), threads);
         let lowered = partition::lower(model, &Native, &second)?;
-        let program = Program::new(lowered, weights, &settings.planning)?;
+        let planning = lowwater::Options {
+            threads: settings.planning.threads.or(settings.threads),
+            ..settings.planning
+        };
+        let program = Program::new(lowered, weights, &planning)?;
         Ok(Self { engine: Engine::new(&program, settings.executor, threads), program })
     }
 }

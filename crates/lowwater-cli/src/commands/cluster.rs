@@ -8,6 +8,7 @@ use lowwater_cluster::{Clustering, INFINITE, MISSING, NOISE, Selection, Settings
 
 use super::points::PointArguments;
 use crate::answer::{Answer, BadInput, percent};
+use crate::flags::parse_count;
 use crate::plot;
 use crate::point_file::{Coordinates, Ids, NotFinite, list};
 use crate::table::TableWriter;
@@ -20,10 +21,10 @@ pub struct Arguments {
     min_cluster_size: usize,
     /// Density is measured at the K-th nearest point, counting itself. By default, the least
     /// cluster size.
-    #[arg(short = 'k', long, value_name = "K")]
+    #[arg(short = 'k', long, value_name = "K", value_parser = parse_count)]
     min_samples: Option<NonZeroUsize>,
     /// Pass over larger clusters, for their parts.
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
     max_cluster_size: Option<NonZeroUsize>,
     /// Undo the splits at a distance below this.
     #[arg(long, alias = "cluster-selection-epsilon", value_name = "DISTANCE")]

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::plan::parse_seconds;
 use crate::answer::{Answer, BadInput};
+use crate::flags::parse_seconds;
 use crate::flight::{Job, diagnose};
 
 /// The most waits, and the most causes, to print. The JSON has all of them.

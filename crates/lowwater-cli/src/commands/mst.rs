@@ -8,6 +8,7 @@ use lowwater_cluster::{Edge, Points, spanning_tree};
 
 use super::points::PointArguments;
 use crate::answer::{Answer, BadInput};
+use crate::flags::parse_count;
 use crate::plot;
 use crate::point_file::{Coordinates, Ids, NotFinite};
 use crate::table::TableWriter;
@@ -15,7 +16,8 @@ use crate::table::TableWriter;
 #[derive(clap::Args)]
 pub struct Arguments {
     /// No edge weighs less than either end's distance to its K-th nearest point, counting itself.
-    #[arg(short, value_name = "K", default_value = "1", allow_negative_numbers = true)]
+    #[arg(short, value_name = "K", default_value = "1", value_parser = parse_count)]
+    #[arg(allow_negative_numbers = true)]
     k: NonZeroUsize,
     /// Write the edges here, by rising weight. Rows count from 0.
     #[arg(short, long, value_name = "EDGES.csv")]

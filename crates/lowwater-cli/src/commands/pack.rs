@@ -8,9 +8,9 @@ use lowwater::graph::MAX_POOLS;
 use lowwater::size;
 use serde_json::{Value, json};
 
-use super::plan::parse_seconds;
 use crate::answer::{Answer, BadInput, bytes, percent};
 use crate::buffer_table::BufferTable;
+use crate::flags::{Threads, parse_seconds};
 use crate::input::read_text;
 use crate::output_file::OutputFile;
 use crate::progress::Progress;
@@ -42,6 +42,8 @@ pub struct Arguments {
     /// Write the buffers here, with their offsets.
     #[arg(short, long, value_name = "OUT.csv")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    threads: Threads,
 }
 
 fn parse_pool(text: &str) -> Result<Pool, String> {
@@ -113,6 +115,7 @@ impl Arguments {
             aim: if self.lowest { Aim::Lowest } else { Aim::Fit },
             effort: self.effort.or(self.time_limit.map(|_| f64::INFINITY)).unwrap_or(1.0),
             time_limit: self.time_limit,
+            threads: self.threads.most,
             progress: Some(&report),
             ..Options::default()
         };

@@ -15,6 +15,7 @@ use lowwater::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, for
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::flags::{Threads, parse_seconds};
 use crate::models::ModelOptions;
 use crate::output_file::OutputFile;
 use crate::progress::Progress;
@@ -28,10 +29,10 @@ pub struct Arguments {
     /// For each rank: a size (2GiB), a share of the unplanned peak (25%), or min.
     /// By default, the least peak within one extra forward.
     /// For ONNX and TFLite it bounds the arena, and by default nothing is recomputed.
-    #[arg(long, value_name = "SIZE|N%|min", value_parser = parse_goal, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE|N%|min", allow_hyphen_values = true)]
     budget: Option<Goal>,
     /// How to choose what is recomputed.
-    #[arg(long, value_enum, default_value = "search")]
+    #[arg(long, value_enum, default_value = "search", ignore_case = true)]
     strategy: StrategyName,
     /// Stop searching after this many seconds in all, and take the best plan so far.
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_negative_numbers = true)]
@@ -49,6 +50,8 @@ pub struct Arguments {
     #[arg(long, value_name = "PAGE.html")]
     report: Option<PathBuf>,
     #[command(flatten)]
+    threads: Threads,
+    #[command(flatten)]
     reading: ModelOptions,
 }
 
@@ -60,26 +63,13 @@ enum StrategyName {
     Checkpoints,
 }
 
-pub fn parse_goal(text: &str) -> Result<Goal, String> {
-    if text.eq_ignore_ascii_case("min") {
-        return Ok(Goal::LeastPeak);
-    }
-    let Some(number) = text.strip_suffix('%') else {
-        return size::parse(text).map(Goal::Budget).map_err(|error| error.to_string());
-    };
-    let share = number.trim().parse().ok().filter(|&share: &f64| share.is_finite() && share >= 0.0);
-    share.map(Goal::Percent).ok_or_else(|| "a percentage is a number, 0 or more, as in 25%".into())
-}
-
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let limit = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    limit.ok_or("write a number of seconds, 0 or more, as in 2.5")
-}
-
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let models = &arguments.models;
     let inputs: Vec<_> = models.iter().chain(&arguments.backends).cloned().collect();
-    let [output, page] = reserve_outputs(arguments, &inputs)?;
+    let [output, page] = OutputFile::reserve_both(
+        [arguments.output.as_deref(), arguments.report.as_deref()],
+        &inputs,
+    )?;
     let backends = arguments.backends.as_deref().map(backends::read).transpose()?;
     let mut read = arguments.reading.read_all(models)?;
     let divide =
@@ -101,7 +91,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     }
     let mut curve = Vec::new();
     if arguments.sweep && answer.fields.contains_key("ranks") {
-        curve = curve::sweep(&mut answer, &read, &models[0])?;
+        curve = curve::sweep(&mut answer, &read, &models[0], &arguments.options())?;
     }
     if let Some((output, plan)) = output.zip(plan.as_ref()).filter(|_| answer.refusals.is_empty()) {
         output.write(format::plan_to_json(plan).as_bytes())?;
@@ -112,22 +102,6 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         (None, _) => {}
     }
     Ok(answer)
-}
-
-/// The files of `-o` and `--report`.
-fn reserve_outputs<'a>(
-    Arguments { output, report, .. }: &'a Arguments,
-    inputs: &[PathBuf],
-) -> Result<[Option<OutputFile<'a>>; 2], BadInput> {
-    let reserve = |path: &'a PathBuf| OutputFile::reserve(path, inputs);
-    let files =
-        [output.as_ref().map(reserve).transpose()?, report.as_ref().map(reserve).transpose()?];
-    match (&files, report) {
-        ([Some(plan), Some(page)], Some(path)) if plan.is_same_as(page) => {
-            Err(BadInput::in_file(path, "cannot hold both the plan and the report"))
-        }
-        _ => Ok(files),
-    }
 }
 
 /// A rank's plan or, if it does not fit, the least one found, and its entry in the JSON.
@@ -161,6 +135,7 @@ impl Arguments {
                 StrategyName::Checkpoints => Strategy::Checkpoints,
             },
             time_limit: self.time_limit,
+            threads: self.threads.most,
             ..Options::new(self.budget.unwrap_or_default())
         }
     }

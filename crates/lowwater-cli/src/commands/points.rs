@@ -1,11 +1,11 @@
 //! What `mst` and `cluster` share: the file of points, the outputs and the threads.
 
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use lowwater_cluster::{Error, Options};
 
 use crate::answer::{Answer, BadInput};
+use crate::flags::Threads;
 use crate::output_file::OutputFile;
 use crate::plot::Drawing;
 use crate::point_file::{NotFinite, PointFile, ReadOptions, list};
@@ -18,9 +18,8 @@ pub struct PointArguments {
     path: PathBuf,
     #[command(flatten)]
     reading: ReadOptions,
-    /// By default, one for each core. The result is the same.
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    threads: Threads,
     /// Draw the result in this .svg or .html file.
     #[arg(long, value_name = "FILE.svg", value_parser = parse_plot)]
     plot: Option<PathBuf>,
@@ -41,26 +40,14 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }
 
-/// Where a file is or will be, with links followed.
-fn place(path: &Path) -> Option<PathBuf> {
-    let folder = || std::path::absolute(path).ok()?.parent()?.canonicalize().ok();
-    path.canonicalize().ok().or_else(|| Some(folder()?.join(path.file_name()?)))
-}
-
 impl PointArguments {
     pub fn reserve<'a>(&'a self, table: Option<&'a Path>) -> Result<Outputs<'a>, BadInput> {
-        let reserve = |path| OutputFile::reserve(path, std::slice::from_ref(&self.path));
-        let plot = self.plot.as_deref().map(|path| Ok((reserve(path)?, path))).transpose()?;
-        let outputs = Outputs { table: table.map(reserve).transpose()?, plot };
-        match (table, &self.plot) {
-            (Some(table), Some(plot)) if place(table) == place(plot) => {
-                Err(BadInput::in_file(plot, "is also the output; name another file to draw in"))
-            }
-            (Some(table), _) if has_extension(table, "npy") => {
-                Err(BadInput::in_file(table, "the output is CSV; name a .csv file"))
-            }
-            _ => Ok(outputs),
+        if let Some(table) = table.filter(|table| has_extension(table, "npy")) {
+            return Err(BadInput::in_file(table, "the output is CSV; name a .csv file"));
         }
+        let inputs = std::slice::from_ref(&self.path);
+        let [table, plot] = OutputFile::reserve_both([table, self.plot.as_deref()], inputs)?;
+        Ok(Outputs { table, plot: plot.zip(self.plot.as_deref()) })
     }
 
     /// Reads the points, and starts the answer with what was read.
@@ -96,7 +83,8 @@ impl PointArguments {
     ) -> Result<T, BadInput> {
         let progress = Progress::new("spanning");
         let report = |share| progress.report(share);
-        let options = Options { k, threads: self.threads, progress: Some(&report), cancel: None };
+        let options =
+            Options { k, threads: self.threads.most, progress: Some(&report), cancel: None };
         let explain = |error| match error {
             Error::Neighbours { k, points } => {
                 format!("{k_option} is {k}, above the number of points, {points}")

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,11 +11,11 @@ use lowwater_onnx::ModelFile;
 use lowwater_runtime::{Executor, RuntimeError, Session, Settings};
 use serde_json::{Value, json};
 
-use super::plan::parse_goal;
 use crate::answer::{Answer, BadInput, bytes};
-use crate::models::{DimOptions, open_onnx};
+use crate::flags::Threads;
+use crate::models::{DimOptions, onnx_fault};
 use crate::npy;
-use crate::output_file::OutputFile;
+use crate::output_file::{OutputFile, require_folder};
 use crate::progress::Progress;
 
 /// Leaves room for a number and an extension within any file system's limit.
@@ -36,11 +35,10 @@ pub struct Arguments {
     /// The order in which operators run. The results are the same.
     #[arg(long, value_name = "linear|dataflow|parallel", default_value = "linear")]
     executor: Executor,
-    /// By default, one for each core.
-    #[arg(long, value_name = "N")]
-    threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    threads: Threads,
     /// Recompute, if that is needed to keep the arena within this.
-    #[arg(long, value_name = "SIZE|N%|min", value_parser = parse_goal, allow_hyphen_values = true)]
+    #[arg(long, value_name = "SIZE|N%|min", allow_hyphen_values = true)]
     budget: Option<Goal>,
     /// List the time of each operator.
     #[arg(long)]
@@ -56,9 +54,7 @@ fn parse_input(text: &str) -> Result<(String, PathBuf), &'static str> {
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let (path, folder) = (&arguments.model, &arguments.output);
-    if folder.exists() && !folder.is_dir() {
-        return Err(BadInput::in_file(folder, "is not a folder"));
-    }
+    require_folder(folder)?;
     let mut answer = Answer::default();
     answer.field("model", path.display().to_string());
     let Some(mut session) = load(arguments, &mut answer)? else { return Ok(answer) };
@@ -100,19 +96,21 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 /// A session with its inputs set, or nothing if the budget is refused.
 fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, BadInput> {
     let path = &arguments.model;
-    let signature = ModelFile::open(path).and_then(|file| file.signature());
-    let signature = signature.map_err(|error| BadInput::in_file(path, error))?;
+    let refuse = |error| onnx_fault(path, error);
+    let file = ModelFile::open(path).map_err(refuse)?;
+    let signature = file.signature().map_err(refuse)?;
     let inputs = arguments.inputs.iter().map(|(name, file)| Ok((name.as_str(), npy::read(file)?)));
     let inputs = inputs.collect::<Result<Vec<_>, BadInput>>()?;
     let shapes: Vec<_> = inputs.iter().map(|(name, (ty, _))| (*name, &ty.shape[..])).collect();
     let dims = signature.bind(&shapes, arguments.dims.sizes()?);
-    let model = open_onnx(path, &dims.map_err(|error| BadInput::in_file(path, error))?)?;
+    let model =
+        file.model(&dims.map_err(|error| BadInput::in_file(path, error))?).map_err(refuse)?;
 
     let progress = Progress::new("planning");
     let report = |share| progress.report(share);
     let planning =
         Options { progress: Some(&report), ..Options::new(arguments.budget.unwrap_or_default()) };
-    let (executor, threads) = (arguments.executor, arguments.threads);
+    let (executor, threads) = (arguments.executor, arguments.threads.most);
     let settings = Settings { executor, threads, planning, onnxruntime: None };
     let mut session = match Session::new(model, &settings) {
         Ok(session) => session,

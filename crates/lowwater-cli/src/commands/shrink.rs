@@ -8,6 +8,7 @@ use lowwater_tflite::{Kernels, Shrunk, Verdict, shrink};
 use serde_json::json;
 
 use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::flags::Threads;
 use crate::input::read_tflite;
 use crate::models::KernelsName;
 use crate::output_file::OutputFile;
@@ -22,8 +23,10 @@ pub struct Arguments {
     #[arg(short, long, value_name = "OUT.tflite")]
     output: PathBuf,
     /// The kernels that will run it.
-    #[arg(long, value_enum, default_value = "any")]
+    #[arg(long, value_enum, default_value = "any", ignore_case = true)]
     kernels: KernelsName,
+    #[command(flatten)]
+    threads: Threads,
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
@@ -32,7 +35,8 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let file = read_tflite(path)?;
     let progress = Progress::new("planning");
     let report = |share| progress.report(share);
-    let options = Options { progress: Some(&report), ..Options::default() };
+    let options =
+        Options { threads: arguments.threads.most, progress: Some(&report), ..Options::default() };
     let kernels = arguments.kernels.into();
     let shrunk =
         shrink(&file, kernels, &options).map_err(|error| BadInput::in_file(path, error))?;

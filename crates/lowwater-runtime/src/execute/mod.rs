@@ -31,7 +31,7 @@ impl FromStr for Executor {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        match name {
+        match name.to_ascii_lowercase().as_str() {
             "linear" => Ok(Self::Linear),
             "dataflow" => Ok(Self::Dataflow),
             "parallel" => Ok(Self::Parallel),

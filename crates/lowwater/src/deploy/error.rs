@@ -4,7 +4,7 @@ use super::Placed;
 use crate::PlanError;
 use crate::arena::PackError;
 use crate::check::CheckError;
-use crate::size::show;
+use crate::size::{show, show_at_least};
 
 /// A budget that no arena met.
 #[derive(Clone, Debug)]
@@ -42,7 +42,8 @@ pub enum DeployError {
     #[error(
         "{} in {}: every arena takes at least {}; the least budget that works is {} ({} bytes)",
         if .0.is_proved() { "cannot fit" } else { "no fit found" },
-        show(.0.budget_bytes), show(.0.bound_bytes), show(.0.least.arena_bytes), .0.least.arena_bytes
+        show(.0.budget_bytes), show(.0.bound_bytes), show_at_least(.0.least.arena_bytes),
+        .0.least.arena_bytes
     )]
     OverBudget(Box<OverBudget>),
     /// A pool's capacity is not met.

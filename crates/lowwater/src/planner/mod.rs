@@ -135,8 +135,10 @@ impl Planner<'_> {
 
     /// The checker holds the search to the peak that it claims.
     fn prove(&self, found: Found) -> Result<Outcome, PlanError> {
-        let mut plan = RankPlan::new(self.graph, &found.schedule, found.peak_bytes);
-        plan.budget_bytes = self.budget.filter(|&bytes| found.peak_bytes <= bytes);
+        // The peak is the largest step, so with no steps even the inputs count for nothing.
+        let peak_bytes = if found.schedule.is_empty() { 0 } else { found.peak_bytes };
+        let mut plan = RankPlan::new(self.graph, &found.schedule, peak_bytes);
+        plan.budget_bytes = self.budget.filter(|&bytes| peak_bytes <= bytes);
         let proof = check(self.graph, &plan)?;
         let total_cost: f64 = self.graph.ops().iter().map(|op| op.cost as f64).sum();
         Ok(Outcome {

@@ -1,10 +1,12 @@
 //! What a caller asks of the planner.
 
 use std::num::NonZeroUsize;
+use std::str::FromStr;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::graph::OpId;
+use crate::size;
 
 /// What to aim for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -19,6 +21,33 @@ pub enum Goal {
     /// phase but the last or, in a graph of one phase, the repeatable operators.
     #[default]
     WithinForward,
+}
+
+/// Reads a budget as people write it: a [size](size::parse), a percentage, or `min`.
+///
+/// ```
+/// use lowwater::Goal;
+///
+/// assert_eq!("2 KiB".parse(), Ok(Goal::Budget(2048)));
+/// assert_eq!("25 % ".parse(), Ok(Goal::Percent(25.0)));
+/// assert_eq!("Min".parse(), Ok(Goal::LeastPeak));
+/// ```
+impl FromStr for Goal {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if text.eq_ignore_ascii_case("min") {
+            return Ok(Self::LeastPeak);
+        }
+        let Some(number) = text.strip_suffix('%') else {
+            return size::parse(text).map(Self::Budget).map_err(|error| error.to_string());
+        };
+        let share = number.trim().parse().ok().filter(|&it: &f64| it.is_finite() && it >= 0.0);
+        share
+            .map(Self::Percent)
+            .ok_or_else(|| "a percentage is a number, 0 or more, as in 25%".into())
+    }
 }
 
 /// How to choose what is recomputed.

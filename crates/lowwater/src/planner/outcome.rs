@@ -6,7 +6,7 @@ use crate::check::CheckError;
 use crate::graph::OpId;
 use crate::plan::RankPlan;
 use crate::schedule::checkpoints::Checkpoints;
-use crate::size::show;
+use crate::size::{show, show_at_least};
 
 /// A plan that the checker has proved, and its figures.
 #[derive(Clone, Debug)]
@@ -88,13 +88,13 @@ pub enum PlanError {
     /// It is proved that no schedule fits.
     #[error(
         "cannot fit in {}: every schedule holds at least {} at operator {:?}; the least budget that works is {} ({} bytes)",
-        show(.0.budget_bytes), show(.0.bound_bytes), .0.op_name, show(.0.least_bytes), .0.least_bytes
+        show(.0.budget_bytes), show(.0.bound_bytes), .0.op_name, show_at_least(.0.least_bytes), .0.least_bytes
     )]
     CannotFit(Box<Shortfall>),
     /// A schedule that fits may exist, but none was found.
     #[error(
         "no fit found in {}: the least budget that works is {} ({} bytes), with its peak at operator {:?}",
-        show(.0.budget_bytes), show(.0.least_bytes), .0.least_bytes, .0.op_name
+        show(.0.budget_bytes), show_at_least(.0.least_bytes), .0.least_bytes, .0.op_name
     )]
     NoFitFound(Box<Shortfall>),
     /// An option that must be a finite number, zero or more, is not.

@@ -70,7 +70,11 @@ pub fn add_offsets(
     options: &Options,
 ) -> Result<RankPlan, DeployError> {
     let pack = |effort| {
-        place(graph, &outcome.schedule, &arena::Options { effort, ..arena::Options::default() })
+        place(
+            graph,
+            &outcome.schedule,
+            &arena::Options { effort, threads: options.threads, ..arena::Options::default() },
+        )
     };
     let mut placed = pack(HURRIED_EFFORT)?;
     let tolerated = placed.plan.peak_bytes as f64 * (1.0 + TOLERATED_WASTE);

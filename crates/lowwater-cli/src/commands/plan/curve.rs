@@ -10,12 +10,17 @@ use crate::models::Model;
 use crate::progress::Progress;
 
 /// Adds the curve of a job to the summary and the JSON. Errors name `path`.
-pub fn sweep(answer: &mut Answer, models: &[Model], path: &Path) -> Result<Vec<Point>, BadInput> {
+pub fn sweep(
+    answer: &mut Answer,
+    models: &[Model],
+    path: &Path,
+    options: &Options,
+) -> Result<Vec<Point>, BadInput> {
     let bounded = |model: &Model| if model.is_for_arena { Bounded::Arena } else { Bounded::Peak };
     let ranks: Vec<_> = models.iter().map(|model| (&model.graph, bounded(model))).collect();
     let progress = Progress::new("sweeping");
     let report = |share| progress.report(share);
-    let options = Options { progress: Some(&report), ..Options::default() };
+    let options = Options { progress: Some(&report), ..*options };
     let points = lowwater::sweep(&ranks, 0..=u64::MAX, &options)
         .map_err(|error| BadInput::in_file(path, error))?;
 

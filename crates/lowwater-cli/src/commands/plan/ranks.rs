@@ -10,7 +10,7 @@ use lowwater::{Options, size};
 use serde_json::{Value, json};
 
 use super::Planned;
-use crate::answer::{Answer, BadInput, bytes};
+use crate::answer::{Answer, BadInput};
 use crate::models::excuse_missing_ranks;
 
 /// The most faults to print. The JSON has all of them.
@@ -77,9 +77,7 @@ pub fn plan_job(
         }
     }
     let Some(plan) = gather(answer, reports) else { return Ok(None) };
-    check_ranks(graphs, &plan.ranks).map_err(|fault| {
-        BadInput(format!("internal error: the checker refused the plan: {fault}"))
-    })?;
+    check_ranks(graphs, &plan.ranks).map_err(BadInput::unproved)?;
     if !answer.refusals.is_empty() {
         return Ok(Some(plan));
     }
@@ -143,11 +141,11 @@ fn restate_for_all_orders(report: &mut Report, path: &Path, bound: u64) {
     report.entry["proved"] = is_proved.into();
     report.entry["bound_bytes"] = bound.into();
     report.answer.refusals = vec![format!(
-        "{}: {} in {}: every schedule holds at least {}; under the best order of collectives found, the least budget that works is {}",
+        "{}: {} in {}: every schedule holds at least {}; under the best order of collectives found, the least budget that works is {} ({least} bytes)",
         path.display(),
         if is_proved { "cannot fit" } else { "no fit found" },
         size::show(budget),
         size::show(bound),
-        bytes(least),
+        size::show_at_least(least),
     )];
 }
