@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from command_line import command
 from onnx import TensorProto, helper, parser
 from process import run
 from tflite_models import Model
@@ -233,3 +234,15 @@ def test_python_raises(call, words, tmp_path, monkeypatch):
     result = run(sys.executable, "-c", script, cpu_seconds=CPU_SECONDS, mib=MIB)
     assert result.status == 1
     assert words in result.stderr.splitlines()[-1]
+
+
+def test_a_stored_graph_past_the_limits_of_planning_is_still_checked(tmp_path):
+    name, pools = "a" * 65_537, [{"name": str(index) * 257} for index in range(257)]
+    plan = {
+        "format": "lowwater-plan",
+        "version": 1,
+        "ranks": [{"schedule": [name], "peak_bytes": 0}],
+    }
+    (tmp_path / "g.json").write_text(graph(ops=[op(name)], pools=pools))
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    assert command("check", tmp_path / "g.json", "--plan", tmp_path / "plan.json")["ok"]

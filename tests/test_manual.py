@@ -39,6 +39,8 @@ def finished_dump():
     entry |= {f"{side}_{fact}": [] for side in ("input", "output") for fact in ("sizes", "dtypes")}
     return {
         "version": "2.10",
+        "pg_config": {},
+        "pg_status": {},
         "entries": [entry | {"is_p2p": False, "retired": True, "state": "completed"}],
     }
 

@@ -76,6 +76,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         |backends: Vec<_>| segments::divide(&mut read, models, &arguments.reading, &backends);
     let divided = backends.map(divide).transpose()?;
     let graphs: Vec<_> = read.iter().map(|model| &model.graph).collect();
+    for (graph, path) in graphs.iter().zip(models) {
+        graph.check_plannable().map_err(|error| BadInput::in_file(path, error))?;
+    }
 
     let progress = Progress::new("planning");
     let plan_rank = |answer: &mut Answer, rank: usize, graph: &Graph, options: &Options| {

@@ -1,6 +1,6 @@
 //! Refuses a graph that is larger than the passes allow for. `docs/formats.md` lists the limits.
 
-use super::{GraphError, GraphSpec};
+use super::{Graph, GraphError, GraphSpec};
 
 /// The most operators in one graph.
 pub const MAX_OPS: usize = 1_000_000;
@@ -19,11 +19,20 @@ pub(super) fn check(spec: &GraphSpec) -> Result<(), GraphError> {
     if spec.ops.len() > MAX_OPS {
         return Err(GraphError::TooManyOps);
     }
-    check_names("tensor", spec.tensors.iter().map(|tensor| &tensor.name), MAX_NAME)?;
-    check_names("operator", spec.ops.iter().map(|op| &op.name), MAX_NAME)?;
-    let named = spec.tensors.iter().filter_map(|tensor| tensor.pool.as_ref());
-    check_names("pool", spec.pools.iter().map(|pool| &pool.name).chain(named), MAX_POOL_NAME)?;
     check_totals(spec)
+}
+
+impl Graph {
+    /// Refuses a graph whose arena would be slow to pack, or whose plan would dwarf it. Such a
+    /// graph still opens, and its stored plans can be checked.
+    pub fn check_plannable(&self) -> Result<(), GraphError> {
+        if self.pools().len() > MAX_POOLS {
+            return Err(GraphError::TooManyPools);
+        }
+        check_names("tensor", self.spec().tensors.iter().map(|tensor| &tensor.name), MAX_NAME)?;
+        check_names("operator", self.spec().ops.iter().map(|op| &op.name), MAX_NAME)?;
+        check_names("pool", self.pools().iter().map(|pool| &pool.name), MAX_POOL_NAME)
+    }
 }
 
 fn check_names<'a>(

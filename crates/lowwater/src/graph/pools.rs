@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use index_vec::IndexVec;
 
-use super::{GraphError, GraphSpec, MAX_POOLS, PoolSpec, Tensor, TensorId};
+use super::{GraphError, GraphSpec, PoolSpec, Tensor, TensorId};
 
 pub(super) fn assign(
     spec: &GraphSpec,
@@ -34,5 +34,5 @@ pub(super) fn assign(
         }
         tensor.pool = Some(indices[name]);
     }
-    if pools.len() > MAX_POOLS { Err(GraphError::TooManyPools) } else { Ok(pools) }
+    Ok(pools)
 }
