@@ -38,3 +38,10 @@ def test_a_later_mask_may_select_more(loss):
     model, x, step = nn.Linear(2, 2), torch.randn(128, 128, 2), lowwater.fit(loss, "1GiB")
     for share in (0.01, 1):
         assert_keeps_budget(step, model, x, torch.rand(128, 128) < share)
+
+
+def test_a_fixed_number_of_nonzeros_is_taken_from_all():
+    def loss(model, x):
+        return torch.combinations(model(x), 3).sum()
+
+    assert_keeps_budget(lowwater.fit(loss, "100%"), nn.Linear(2, 30), torch.randn(2))

@@ -46,6 +46,7 @@ _SELECTING = {
     aten.index_put_: "indices",
     aten._index_put_impl_: "indices",
     aten.masked_scatter_backward: "mask",
+    aten.nonzero_static: "self",
     aten._embedding_bag_backward: "bag_size",
 }
 
