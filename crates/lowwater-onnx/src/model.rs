@@ -6,8 +6,7 @@ use std::path::Path;
 
 use index_vec::IndexVec;
 
-use crate::proto::{self, Source};
-use crate::{Attribute, Data, ModelFile, OnnxError, TensorType, resolve};
+use crate::{Attribute, Data, ModelFile, OnnxError, TensorType};
 
 /// Sizes for named dimensions. An unnamed one goes by its tensor and axis, as in `x[0]`.
 pub type Dims = BTreeMap<String, u64>;
@@ -83,11 +82,6 @@ impl Model {
     /// Reads the model at `path`, and none of its weights.
     pub fn open(path: impl AsRef<Path>, dims: &Dims) -> Result<Self, OnnxError> {
         ModelFile::open(path)?.model(dims)
-    }
-
-    /// Reads a model from memory, and copies its weights. External ones are sought in `folder`.
-    pub fn from_bytes(bytes: &[u8], folder: &Path, dims: &Dims) -> Result<Self, OnnxError> {
-        resolve::model(&proto::model(&Source { bytes, file: None, folder: folder.into() })?, dims)
     }
 }
 

@@ -298,3 +298,11 @@ fn a_budget_recomputes_only_when_it_must() {
     assert!(over.is_proved());
     assert_eq!(within(over.least.arena_bytes).unwrap().placed.arena_bytes, 91);
 }
+
+#[test]
+fn a_time_limit_is_spent_only_once() {
+    let (graph, second) = (random_graph(&mut Rng::with_seed(0)), std::time::Duration::from_secs(1));
+    let options = Options { time_limit: Some(second), ..Options::default() };
+    let deployer = Deployer { graph: &graph, options: &options, started: Instant::now() - second };
+    assert!(deployer.options_now().time_limit.is_some_and(|left| left.is_zero()));
+}
