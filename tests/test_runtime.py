@@ -406,6 +406,19 @@ def test_a_budget_is_read_as_the_command_reads_it(save):
             lowwater.Session(path, budget=budget)
 
 
+def test_a_wrong_argument_is_named(save):
+    path = save("(float[n] x) => (float y) { y = Relu(x) }")
+    for count in [-1, 1.5, "2"]:
+        with pytest.raises(ValueError, match="threads must be a whole number"):
+            lowwater.Session(path, threads=count)
+        with pytest.raises(ValueError, match="dimension 'n' must be a whole number"):
+            lowwater.Session(path, dims={"n": count})
+    with pytest.raises(TypeError, match="output_names must be a list"):
+        lowwater.Session(path).run("y", {"x": noise(2)})
+    with pytest.raises(TypeError, match="input_feed must map"):
+        lowwater.Session(path).run(None, noise(2))
+
+
 def test_the_command(save, tmp_path, capfd):
     path = save('(float[n, 3] x) => (float "../y", float x) { "../y" = Relu(x) }')
     given, out = tmp_path / "in.npy", tmp_path / "out"

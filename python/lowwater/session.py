@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lowwater import _core
+from lowwater._numbers import whole_number
 from lowwater._onnxruntime import library_path
 
 # ONNX's names for the types whose NumPy names differ.
@@ -57,15 +58,12 @@ class Session:
         budget: int | str | None = None,
         dims: Mapping[str, int] | None = None,
     ) -> None:
-        if threads is not None and threads < 1:
-            raise ValueError(f"threads must be 1 or more, but is {threads}")
-        if negative := [name for name, size in (dims or {}).items() if size < 0]:
-            raise ValueError(f"dimension {negative[0]!r} has a negative size")
+        sizes = (dims or {}).items()
         self._runtime = _core.Runtime(
             path,
-            dims=dict(dims or {}),
+            dims={name: whole_number(f"dimension {name!r}", size, 0) for name, size in sizes},
             executor=executor,
-            threads=threads,
+            threads=None if threads is None else whole_number("threads", threads, 1),
             onnxruntime=library_path(),
             budget=None if budget is None else str(budget),
         )
@@ -88,6 +86,8 @@ class Session:
         """The named outputs, or all of them, as arrays of the caller's own."""
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, as in [{output_names!r}]")
+        if not hasattr(input_feed, "items"):
+            raise TypeError(f"input_feed must map the names {list(self._elements)} to arrays")
         names = [output.name for output in self._outputs]
         if unknown := [name for name in output_names or () if name not in names]:
             raise ValueError(f"output {unknown[0]!r} is not in the model, which has {names}")

@@ -1,19 +1,11 @@
 """Checks what callers pass, and gives it the form that the core reads."""
 
-import sys
 from collections.abc import Sequence
-from numbers import Integral
 from operator import length_hint
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, but is {value!r}")
-    return min(int(value), sys.maxsize)
 
 
 def matrix(points: ArrayLike) -> NDArray[np.floating]:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lowwater import _core
-from lowwater.cluster._arguments import matrix, whole_number
+from lowwater._numbers import whole_number
+from lowwater.cluster._arguments import matrix
 
 try:
     from sklearn.base import BaseEstimator, ClusterMixin

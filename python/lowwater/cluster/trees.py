@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from lowwater import _core
-from lowwater.cluster._arguments import matrix, whole_number
+from lowwater._numbers import whole_number
+from lowwater.cluster._arguments import matrix
 
 
 def mst(
