@@ -49,6 +49,11 @@ pub fn percent(share: f64) -> String {
     format!("{:.2}%", share * 100.0)
 }
 
+/// Writes a number with its noun, as in `1 point` and `2 points`.
+pub fn counted(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// Writes a size both rounded and exactly, since only the exact one is safe to use as a budget.
 pub fn bytes(count: u64) -> String {
     let rounded = lowwater::size::show(count);

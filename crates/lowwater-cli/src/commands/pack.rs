@@ -8,7 +8,7 @@ use lowwater::graph::MAX_POOLS;
 use lowwater::size;
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::answer::{Answer, BadInput, bytes, counted, percent};
 use crate::buffer_table::BufferTable;
 use crate::flags::{Threads, parse_seconds};
 use crate::input::read_text;
@@ -125,7 +125,7 @@ impl Arguments {
 
 fn describe_file(answer: &mut Answer, name: &str, table: &BufferTable) {
     let count = table.problem.buffers.len();
-    answer.lines.push(format!("{name}: {count} buffer{}", if count == 1 { "" } else { "s" }));
+    answer.lines.push(format!("{name}: {}", counted(count, "buffer")));
     answer.field("buffers", count);
     if table.title_rows > 0 {
         answer.row("title rows", table.title_rows);

@@ -14,7 +14,7 @@ use lowwater::schedule::checkpoints::Checkpoints;
 use lowwater::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, format, size};
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::answer::{Answer, BadInput, bytes, counted, percent};
 use crate::flags::{Threads, parse_seconds};
 use crate::models::ModelOptions;
 use crate::output_file::OutputFile;
@@ -113,7 +113,8 @@ type Planned = Result<(Option<RankPlan>, Value), BadInput>;
 fn plan_for_peak(answer: &mut Answer, graph: &Graph, path: &Path, options: &Options) -> Planned {
     match lowwater::plan(graph, options) {
         Ok(outcome) => {
-            answer.lines.push(format!("{}: {} operators", path.display(), graph.ops().len()));
+            let ops = counted(graph.ops().len(), "operator");
+            answer.lines.push(format!("{}: {ops}", path.display()));
             let mut entry = describe(answer, graph, &outcome);
             let plan = arena::add_offsets(answer, &mut entry, graph, &outcome, options);
             Ok((Some(plan.map_err(|error| BadInput::in_file(path, error))?), entry))

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use lowwater_cluster::{Error, Options};
 
-use crate::answer::{Answer, BadInput};
+use crate::answer::{Answer, BadInput, counted};
 use crate::flags::Threads;
 use crate::output_file::OutputFile;
 use crate::plot::Drawing;
@@ -55,8 +55,8 @@ impl PointArguments {
         let file = PointFile::read(&self.path, &self.reading, rule)?;
         let (count, dimensions) = (file.count(), file.dimensions());
         let mut answer = Answer::default();
-        let (path, plural) = (self.path.display(), if count == 1 { "" } else { "s" });
-        answer.lines.push(format!("{path}: {count} point{plural} in {dimensions}-D"));
+        let (path, points) = (self.path.display(), counted(count, "point"));
+        answer.lines.push(format!("{path}: {points} in {dimensions}-D"));
         if file.title_rows > 0 {
             answer.row("title rows", file.title_rows);
         }

@@ -9,14 +9,13 @@ use lowwater_cluster::{Clustering, Edge};
 
 use self::projection::Projection;
 pub use self::svg::Drawing;
+use crate::answer::counted;
 use crate::point_file::PointFile;
 
 /// The points by cluster, beside the condensed tree.
 pub fn clusters(file: &PointFile, found: &Clustering) -> Drawing {
     let (mut drawing, colours) = (Drawing::default(), Colours::new(found));
-    let (clusters, count) = (found.chosen.len(), file.count());
-    let title =
-        format!("{clusters} cluster{} in {count} points", if clusters == 1 { "" } else { "s" });
+    let title = format!("{} in {} points", counted(found.chosen.len(), "cluster"), file.count());
     let projection = Projection::new(file);
     drawing.panel(&title, projection.axes(), |drawing| {
         scatter::clusters(drawing, &projection, &found.labels, &colours);

@@ -9,6 +9,7 @@ use super::columns::Names;
 use super::layout::Layout;
 use super::unnamed_ids::Numbers;
 use super::{Coordinates, Ids, NotFinite, PointFile, ReadOptions};
+use crate::answer::counted;
 use crate::table::{DecimalMark, Row, Rows, parse_real};
 
 /// The layout is judged by this much text and then this many lines, since rows may be very long.
@@ -99,8 +100,8 @@ impl<'a> Reader<'a> {
         let least = if self.layout.delimiter == b' ' { width } else { self.least_width };
         if count < least || (width..count).any(|column| !row.cell(column).is_empty()) {
             let others = if self.names.header.is_some() { "the header has" } else { "others have" };
-            let plural = if count == 1 { "" } else { "s" };
-            return Err(row.fault(format!("it has {count} cell{plural}, but {others} {width}")));
+            let cells = counted(count, "cell");
+            return Err(row.fault(format!("it has {cells}, but {others} {width}")));
         }
         match self.empty.iter().find(|&&column| Kind::of(row.cell(column)) == Kind::Number) {
             Some(&column) => Err(self.fault(

@@ -9,7 +9,7 @@ use lowwater::{Options, Outcome, Strategy, arena, size};
 use serde_json::{Value, json};
 
 use super::Planned;
-use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::answer::{Answer, BadInput, bytes, counted, percent};
 
 /// The search for a training step's schedule has used most of the time that a user will wait.
 const HURRIED_EFFORT: f64 = 0.01;
@@ -29,7 +29,8 @@ pub fn plan_for_arena(
     }
     let error = match deploy(graph, options) {
         Ok(deployment) => {
-            answer.lines.push(format!("{}: {} operators", path.display(), graph.ops().len()));
+            let ops = counted(graph.ops().len(), "operator");
+            answer.lines.push(format!("{}: {ops}", path.display()));
             let entry = describe(answer, graph, &deployment);
             return Ok((Some(deployment.placed.plan), entry));
         }

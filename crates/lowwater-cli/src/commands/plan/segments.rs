@@ -11,7 +11,7 @@ use lowwater::segment::{
 };
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, BadInput, bytes};
+use crate::answer::{Answer, BadInput, bytes, counted};
 use crate::backends::Description;
 use crate::models::{Model, ModelOptions};
 
@@ -124,7 +124,7 @@ impl<'a> Division<'a> {
     fn summarise(&self, answer: &mut Answer) {
         answer.row("cut", bytes(self.result.cut_bytes));
         (0..self.descriptions.len()).for_each(|backend| self.summarise_backend(answer, backend));
-        answer.row("host", count(self.on_host().count(), "operator"));
+        answer.row("host", counted(self.on_host().count(), "operator"));
         let mut groups: BTreeMap<_, Vec<OpId>> = BTreeMap::new();
         for (op, reasons) in self.on_host() {
             groups.entry((&self.graph.op_spec(op).kind, reasons)).or_default().push(op);
@@ -145,22 +145,22 @@ impl<'a> Division<'a> {
         let turn = &self.result.turns[backend];
         let own = self.result.segments.iter().filter(|segment| segment.backend == backend);
         let runs: Vec<_> = own.map(|segment| &segment.ops).collect();
-        let ops = count(runs.iter().map(|ops| ops.len()).sum(), "operator");
+        let ops = counted(runs.iter().map(|ops| ops.len()).sum(), "operator");
         let proof = match turn.stop {
             Stop::Optimal => " (no division is better)",
             Stop::Settled => "",
             Stop::WorkLimit => " (at the search's work limit)",
         };
         let label = format!("{} ", self.descriptions[backend].name);
-        answer.row(&label, format!("{ops} in {}{proof}", count(runs.len(), "segment")));
+        answer.row(&label, format!("{ops} in {}{proof}", counted(runs.len(), "segment")));
         let span = |ops: &&Vec<OpId>| {
             let (first, last) = (self.name(ops[0]), self.name(ops[ops.len() - 1]));
-            format!("{}, {first} to {last}", count(ops.len(), "operator"))
+            format!("{}, {first} to {last}", counted(ops.len(), "operator"))
         };
         list(answer, runs.iter().map(span).collect());
         let costly = turn.unsupported.iter().filter(|cost| cost.splits + cost.splits_alone > 0);
         let costs = costly.map(|cost| {
-            let (kind, splits) = (kind_name(&cost.kind), count(cost.splits, "split"));
+            let (kind, splits) = (kind_name(&cost.kind), counted(cost.splits, "split"));
             format!(
                 "lacking {kind} costs {splits} ({} if it alone were lacking)",
                 cost.splits_alone
@@ -197,10 +197,6 @@ impl<'a> Division<'a> {
             "host": host.collect::<Value>(),
         })
     }
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 fn kind_name(kind: &str) -> &str {
