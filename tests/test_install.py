@@ -85,7 +85,7 @@ def assert_plans(command, folder):
     checked = json.loads(
         run(command, "check", GRAPH, "--plan", "plan.json", "--json", folder=folder)
     )
-    assert checked["peak_bytes"] > 0
+    assert checked["ranks"][0]["peak_bytes"] > 0
     assert "<html" in (folder / "plan.html").read_text(encoding="utf-8")
 
 
