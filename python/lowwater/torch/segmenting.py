@@ -1,9 +1,11 @@
 """Groups the nodes of a torch.fx graph into segments, for fx's own fuser."""
 
+import gc
 import json
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -42,6 +44,19 @@ class Segments(list[list[Node]]):
     """The costliest first."""
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Lowering makes no cycles, and each full collection would walk every node of the graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def segment(
     graph_module: GraphModule,
     supported: Predicate,
@@ -151,14 +166,13 @@ class _Lowered:
         if unpacks(node) and sources[0] in self._op_of:
             op = self._op_of[node] = self._op_of[sources[0]]
             self._unpackers.setdefault(op, []).append(node)
-            self._ops[op]["writes"] += (node.name,)
+            self._ops[op]["writes"].append(node.name)
             return
         self._op_of[node] = len(self._ops)
         self.calls.append(node)
-        # The garbage collector stops tracking tuples of names, but would rescan lists.
-        reads = tuple(source.name for source in sources)
+        reads = [source.name for source in sources]
         self._ops.append(
-            {"name": node.name, "kind": _kind(node), "reads": reads, "writes": (node.name,)}
+            {"name": node.name, "kind": _kind(node), "reads": reads, "writes": [node.name]}
         )
 
 

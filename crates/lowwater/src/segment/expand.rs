@@ -4,7 +4,9 @@
 //! segment once any end enters. A node that moves pushes its successors ahead of it. All three are
 //! edges of a flow network, so the best set is a minimum cut.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::dag::Direction;
 use super::layout::{Layout, Part};
@@ -32,7 +34,7 @@ pub(super) struct Expansion {
 #[derive(Default)]
 struct Region {
     moves: Vec<(usize, usize)>,
-    index_of: HashMap<usize, usize>,
+    index_of: FxHashMap<usize, usize>,
 }
 
 impl Expansion {
@@ -87,7 +89,7 @@ impl Expansion {
     /// Grows outwards from the segment and from `wanted`, along tensors and pushes.
     fn region(self, layout: &Layout, wanted: &[usize], meter: &mut Meter) -> Region {
         let dag = layout.problem.dag;
-        let (mut region, mut seen_nets) = (Region::default(), HashSet::new());
+        let (mut region, mut seen_nets) = (Region::default(), FxHashSet::default());
         let mut sharing_with = |node: usize, found: &mut Vec<usize>| {
             for &net in dag.nets_of[node].iter().filter(|&&net| seen_nets.insert(net)) {
                 let ends = dag.nets[net].nodes.iter().take(self.max_nodes);

@@ -1,6 +1,6 @@
 //! Levels under change, with the tallies that moves consult.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use super::constraints::Unit;
 use super::dag::Direction;
@@ -20,7 +20,7 @@ pub(super) struct Layout<'a> {
     /// For each level, the units that are or were there.
     visitors: Vec<Vec<usize>>,
     /// How many ends each net has in each part.
-    ends: HashMap<(usize, Part), usize>,
+    ends: FxHashMap<(usize, Part), usize>,
     /// The depths counted from the start and from the end.
     depths: [Vec<usize>; 2],
 }
@@ -34,7 +34,10 @@ impl<'a> Layout<'a> {
             last,
             totals: vec![Unit::default(); last + 1],
             visitors: vec![Vec::new(); last + 1],
-            ends: HashMap::with_capacity(2 * problem.dag.nets.len()),
+            ends: FxHashMap::with_capacity_and_hasher(
+                2 * problem.dag.nets.len(),
+                Default::default(),
+            ),
             depths: Direction::BOTH.map(|direction| problem.depths(direction)),
         };
         let external = problem.dag.nets.iter().enumerate().filter(|(_, net)| net.is_external);
