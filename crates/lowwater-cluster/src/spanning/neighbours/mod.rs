@@ -85,7 +85,7 @@ impl Neighbours {
 
 /// Longer lists cost time and memory here, and save searches in Borůvka's rounds.
 fn list_width(dimensions: usize, k: usize) -> usize {
-    if dimensions <= 3 { (k + 5).clamp(8, 14) } else { 16 }
+    if dimensions <= 3 { (k + 5).clamp(8, 12) } else { 16 }
 }
 
 #[derive(Clone, Copy)]
