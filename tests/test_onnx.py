@@ -367,3 +367,16 @@ def test_an_output_that_is_a_constant_stays_with_the_weights(plan):
             y = Relu(x) size = Shape(x) kept = Dropout(w)
         }"""
     assert sizes(plan(model)) == {"x": 24, "y": 24}
+
+
+def test_no_output_replaces_a_file_of_weights(tmp_path):
+    text = (
+        '<ir_version: 9, opset_import: ["": 18]> g (float[4] x) => (float[4] y) { y = Add(x, w) }'
+    )
+    model, path, weights = parser.parse_model(text), tmp_path / "m.onnx", tmp_path / "m.onnx.data"
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(4, np.float32), "w"))
+    onnx.save(model, path, save_as_external_data=True, location=weights.name, size_threshold=0)
+    command("plan", path, "-o", tmp_path / "plan.json")
+    for line in ("plan", "-o"), ("check", "--plan", tmp_path / "plan.json", "--report"):
+        assert "is also an input" in command(*line, weights, path, status=2)["error"]
+    assert weights.read_bytes() == np.ones(4, np.float32).tobytes()

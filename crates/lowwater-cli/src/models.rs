@@ -17,6 +17,8 @@ pub struct Model {
     pub graph: Graph,
     /// Whether a budget bounds its arena. A training step's allocator is its framework's.
     pub is_for_arena: bool,
+    /// Its own file and those of its weights, which no output may replace.
+    pub files: Vec<PathBuf>,
 }
 
 /// How a model becomes a graph. `check` needs the options that `plan` had.
@@ -113,8 +115,13 @@ impl ModelOptions {
         {
             return Err(BadInput::in_file(path, format!("{flag} is only for .{kind} files")));
         }
+        let mut files = vec![path.to_owned()];
         let (mut spec, is_for_arena) = match extension.to_str() {
-            Some("onnx") => (self.read_onnx(path)?, true),
+            Some("onnx") => {
+                let model = self.dims.open(path)?;
+                files.extend(model.weight_files());
+                (self.lower(&model).map_err(|error| BadInput::in_file(path, error))?, true)
+            }
             Some("tflite") => (self.read_tflite(path)?, true),
             _ => {
                 let may_be_another_kind = extension != "json" && path.is_file();
@@ -122,7 +129,7 @@ impl ModelOptions {
                 let graph = read_graph(path).map_err(|BadInput(cause)| BadInput(cause + hint))?;
                 let is_for_arena = graph.shares_in_part() || !graph.spec().pools.is_empty();
                 if !self.keep_inputs {
-                    return Ok(Model { graph, is_for_arena });
+                    return Ok(Model { graph, is_for_arena, files });
                 }
                 (graph.spec().clone(), is_for_arena)
             }
@@ -131,10 +138,10 @@ impl ModelOptions {
             spec.keep_inputs();
         }
         let graph = Graph::new(spec).map_err(|error| BadInput::in_file(path, error))?;
-        Ok(Model { graph, is_for_arena })
+        Ok(Model { graph, is_for_arena, files })
     }
 
-    fn read_onnx(&self, path: &Path) -> Result<GraphSpec, BadInput> {
+    fn lower(&self, model: &lowwater_onnx::Model) -> Result<GraphSpec, OnnxError> {
         let shares = !self.no_sharing;
         let lowering = Lowering {
             views: shares,
@@ -142,7 +149,7 @@ impl ModelOptions {
             sub_tensors: shares,
             ..Lowering::default()
         };
-        self.dims.open(path)?.to_spec(lowering).map_err(|error| BadInput::in_file(path, error))
+        model.to_spec(lowering)
     }
 
     /// An ONNX model with no views, so that every tensor has its writer. Nothing for other files.

@@ -1,8 +1,8 @@
 //! A model in which every value has a concrete type.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use index_vec::IndexVec;
 
@@ -82,6 +82,15 @@ impl Model {
     /// Reads the model at `path`, and none of its weights.
     pub fn open(path: impl AsRef<Path>, dims: &Dims) -> Result<Self, OnnxError> {
         ModelFile::open(path)?.model(dims)
+    }
+
+    /// The other files that hold its weights.
+    pub fn weight_files(&self) -> BTreeSet<PathBuf> {
+        let file = |value: &Value| match &value.constant {
+            Some(Data::External { folder, location, .. }) => Some(folder.join(location)),
+            _ => None,
+        };
+        self.values.iter().filter_map(file).collect()
     }
 }
 

@@ -32,7 +32,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let mut graphs = arguments.reading.read_all(&arguments.models)?;
     let plan = read_plan(&arguments.plan)?;
-    let inputs: Vec<_> = arguments.models.iter().chain([&arguments.plan]).cloned().collect();
+    let inputs: Vec<_> =
+        graphs.iter().flat_map(|model| &model.files).chain([&arguments.plan]).cloned().collect();
     let page =
         arguments.report.as_ref().map(|path| OutputFile::reserve(path, &inputs)).transpose()?;
     let plan_name = arguments.plan.display();

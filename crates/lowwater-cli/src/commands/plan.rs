@@ -65,13 +65,14 @@ enum StrategyName {
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let models = &arguments.models;
-    let inputs: Vec<_> = models.iter().chain(&arguments.backends).cloned().collect();
+    let mut read = arguments.reading.read_all(models)?;
+    let inputs: Vec<_> =
+        read.iter().flat_map(|model| &model.files).chain(&arguments.backends).cloned().collect();
     let [output, page] = OutputFile::reserve_both(
         [arguments.output.as_deref(), arguments.report.as_deref()],
         &inputs,
     )?;
     let backends = arguments.backends.as_deref().map(backends::read).transpose()?;
-    let mut read = arguments.reading.read_all(models)?;
     let divide =
         |backends: Vec<_>| segments::divide(&mut read, models, &arguments.reading, &backends);
     let divided = backends.map(divide).transpose()?;
