@@ -20,6 +20,7 @@ import importlib.util, pathlib, sys
 import lowwater
 
 assert pathlib.Path(lowwater.__file__).is_relative_to(sys.prefix), lowwater.__file__
+assert lowwater.__version__.count(".") == 2
 assert not importlib.util.find_spec("torch") and not importlib.util.find_spec("sklearn")
 assert lowwater.cluster.mst([[0, 0], [3, 4]])[1].tolist() == [5.0]
 for module, name, extra in [(lowwater, "fit", "torch"), (lowwater.cluster, "HDBSCAN", "sklearn")]:
@@ -44,7 +45,7 @@ step = lowwater.fit(lambda x: model(x).sum(), budget="60%")
 step(x).backward()
 assert all(torch.equal(p.grad, grad) for p, grad in zip(model.parameters(), expected))
 plan = lowwater.plan_of(step)
-assert plan.extra_flops > 0
+assert plan.extra_cost > 0
 plan.report("training.html")
 """
 

@@ -31,6 +31,10 @@ def __getattr__(name: str) -> Any:
         import lowwater.torch
 
         return getattr(lowwater.torch, name)
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("lowwater")
     if name == "Session":
         from lowwater.session import Session
 
