@@ -204,6 +204,7 @@ CASES = [
 @pytest.mark.parametrize(("line", "make", "words"), CASES)
 def test_the_command_refuses(line, make, words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "g.json").write_text(graph())
     content = make()
     with open(line.split()[-1], "wb") as file:
         if isinstance(content, int):

@@ -1,5 +1,6 @@
 """Shape inference and folding, on the node cases of the `onnx` package."""
 
+import json
 import warnings
 
 import numpy as np
@@ -77,7 +78,8 @@ def cases():
 @pytest.fixture
 def refusal(tmp_path, capfd):
     plan = tmp_path / "plan.json"
-    plan.write_text('{"format": "lowwater-plan", "version": 1, "ranks": []}')
+    ranks = [{"schedule": [], "peak_bytes": 0}]
+    plan.write_text(json.dumps({"format": "lowwater-plan", "version": 1, "ranks": ranks}))
 
     def refusal(file):
         """Why the model does not load, if it does not. An empty plan saves the search."""
