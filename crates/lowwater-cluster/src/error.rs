@@ -1,5 +1,7 @@
 //! What can go wrong.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::Points;
 
 /// Why there is no result. Rows and columns count from 0.
@@ -75,4 +77,12 @@ pub enum Error {
     /// The caller's flag was set.
     #[error("cancelled")]
     Cancelled,
+}
+
+/// Fails if the caller has set its flag.
+pub(crate) fn heed(cancel: Option<&AtomicBool>) -> Result<(), Error> {
+    match cancel {
+        Some(cancel) if cancel.load(Relaxed) => Err(Error::Cancelled),
+        _ => Ok(()),
+    }
 }

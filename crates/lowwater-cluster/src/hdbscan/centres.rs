@@ -3,8 +3,9 @@
 use std::cmp::Ordering;
 use std::sync::atomic::AtomicBool;
 
+use super::Clustering;
 use super::medoid::Cloud;
-use super::{Clustering, heed};
+use crate::error::heed;
 use crate::{Coordinate, Error};
 
 /// The points of each cluster, in an order that does not depend on that of the rows.

@@ -7,8 +7,8 @@
 
 use std::sync::atomic::AtomicBool;
 
-use super::heed;
 use crate::Error;
+use crate::error::heed;
 
 /// A bound must beat the best by this share, which is far more than its rounding error.
 const SLACK: f64 = 1e-9;

@@ -7,12 +7,11 @@ mod select;
 #[cfg(test)]
 mod tests;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 pub use centres::Members;
 pub use condense::{Cluster, CondensedTree};
 
 use crate::dendrogram::number_groups;
+use crate::error::heed;
 use crate::{Coordinate, Dendrogram, Edge, Error, Options, Points, spanning_tree};
 
 /// The label of a row with an infinite coordinate, and no NaN.
@@ -148,10 +147,6 @@ fn cluster<T: Coordinate>(
     let probabilities = labels.iter().zip(&condensed.exits).map(probability).collect();
     let outlier_scores = condensed.outlier_scores();
     Ok(Clustering { labels, probabilities, outlier_scores, chosen, condensed, edges })
-}
-
-fn heed(cancel: Option<&AtomicBool>) -> Result<(), Error> {
-    if cancel.is_some_and(|flag| flag.load(Relaxed)) { Err(Error::Cancelled) } else { Ok(()) }
 }
 
 /// Why a row is no point.

@@ -1,11 +1,9 @@
 //! What every phase shares: the caller's hooks, and how to search.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use fearless_simd::Level;
 
 use super::Options;
-use crate::Error;
+use crate::error::{Error, heed};
 
 /// How near points are found. Both ways give the same tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +21,7 @@ pub struct Job<'a> {
 
 impl Job<'_> {
     pub fn go_on(&self) -> Result<(), Error> {
-        match self.options.cancel {
-            Some(cancel) if cancel.load(Relaxed) => Err(Error::Cancelled),
-            _ => Ok(()),
-        }
+        heed(self.options.cancel)
     }
 
     pub fn report(&self, share: f64) -> Result<(), Error> {
