@@ -13,9 +13,9 @@ from unittest.mock import patch
 from zoo import ZOO
 
 import lowwater
-from lowwater.torch import devices
-from lowwater.torch.lowering import costs
-from lowwater.torch.running import kernels
+from lowwater.torch.kernels import devices
+from lowwater.torch.kernels import costs
+from lowwater.torch.kernels import execution
 
 
 def measure(name: str, show_kinds: bool) -> None:
@@ -23,7 +23,7 @@ def measure(name: str, show_kinds: bool) -> None:
     step = lowwater.fit(case.loss, "100%")
     step(case.model, *case.inputs).backward()
     samples: dict[tuple[int, str, int], list[float]] = defaultdict(list)
-    execute = kernels.execute
+    execute = execution.execute
 
     def timed(call: Any, values: Any, *rest: Any) -> Any:
         start = time.process_time()

@@ -29,7 +29,7 @@ def download():
 
 
 def cpp_compiler():
-    from lowwater.torch.private import inductor
+    from lowwater.torch.compat import inductor
 
     if fault := inductor.missing_cpp_compiler():
         go_without(f"there is no C++ compiler: {fault}")

@@ -9,7 +9,7 @@ from torch import nn
 from training import assert_keeps_budget, assert_trains_as_eager, mean_square, measured_peak, mlp
 
 import lowwater
-from lowwater.torch import region
+from lowwater.torch.tracing import region
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from torch import nn
 from training import assert_keeps_budget, assert_same, assert_trains_as_eager, gradients
 
 import lowwater
-from lowwater.torch.fusing import compiling, windows
-from lowwater.torch.private import inductor
+from lowwater.torch.rewriting.fusing import compiling
+from lowwater.torch.rewriting.fusing import windows
+from lowwater.torch.compat import inductor
 from lowwater.torch.trace import Ref
 
 pytestmark = pytest.mark.filterwarnings("error:Inductor cannot compile")

@@ -5,7 +5,7 @@ import torch
 from training import assert_trains_as_eager, mean_square, mlp
 
 import lowwater
-from lowwater.torch import devices
+from lowwater.torch.kernels import devices
 
 
 def test_requests_round_up_as_the_caching_allocator_does():

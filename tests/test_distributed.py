@@ -9,10 +9,13 @@ from pathlib import Path
 
 import torch
 
-from lowwater.torch import splitting
-from lowwater.torch.budget import Budget
-from lowwater.torch.planner import Settings
-from lowwater.torch.trace import Call, Gradient, Ref, Trace
+from lowwater.torch.rewriting import splitting
+from lowwater.torch.planning.budget import Budget
+from lowwater.torch.tracing.planner import Settings
+from lowwater.torch.trace import Call
+from lowwater.torch.trace import Gradient
+from lowwater.torch.trace import Ref
+from lowwater.torch.trace import Trace
 
 HERE = Path(__file__).parent
 WRAPPERS = ["ddp_with_traced_sync_batch_norm", "fsdp", "tensor_parallel"]

@@ -12,11 +12,12 @@ from meter import peak_bytes
 from torch import fx, nn
 
 import lowwater
-from lowwater.torch import splitting
-from lowwater.torch.capture.template import Template
-from lowwater.torch.running import kernels
-from lowwater.torch.splitting import windows
-from lowwater.torch.trace import Call, Ref
+from lowwater.torch.rewriting import splitting
+from lowwater.torch.tracing.capture.template import Template
+from lowwater.torch.kernels import execution
+from lowwater.torch.rewriting.splitting import windows
+from lowwater.torch.trace import Call
+from lowwater.torch.trace import Ref
 
 
 def trace_of(step, tensors):
@@ -33,10 +34,10 @@ def run_in_order(trace, tensors):
     live |= {v: torch.ones((), dtype=trace.values[v].layout.dtype) for v in trace.tangents}
     for call in trace.forward + trace.backward:
         assert live.keys().isdisjoint(call.writes)
-        live |= kernels.execute(call, trace.values, live.__getitem__, ())
+        live |= execution.execute(call, trace.values, live.__getitem__, ())
 
     def read(ref):
-        return kernels.window(live[ref.value], ref, trace.values)
+        return execution.window(live[ref.value], ref, trace.values)
 
     return [*map(read, trace.outputs)], {g.input: read(g.refs[0]) for g in trace.gradients}
 

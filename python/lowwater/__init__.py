@@ -22,12 +22,13 @@ __all__ = [
     "fit",
     "plan_of",
     "segment",
+    "within",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, and the command does not need it.
-    if name in ("fit", "plan_of", "segment"):
+    if name in ("fit", "plan_of", "segment", "within"):
         import lowwater.torch
 
         return getattr(lowwater.torch, name)

@@ -55,7 +55,7 @@ class Report:
 class Reach:
     """The budgets for which `fit` plans one graph. Others may get other slices, or a refusal."""
 
-    graph_json: str
+    graph: _core.Graph
     least_bytes: int = 0
     most_bytes: int | None = None
 
@@ -78,17 +78,26 @@ class Plan:
     split: bool
     """Whether operators run in slices, which changes the order of sums."""
     graphs: int
-    """How many graphs the step was cut into."""
+    """How many graphs Dynamo cut the step into, under `compile=True`, and otherwise 1."""
     checkpoints: tuple[Checkpoint, ...]
-    graph_json: str = field(repr=False)
+    peak_cause: str
+    """The operator at the peak, with its module and line."""
+    graph: _core.Graph = field(repr=False)
     plan_json: str = field(repr=False)
-    unplanned_json: str = field(repr=False)
+    unplanned: _core.Graph = field(repr=False)
     """The graph whose peak is `plain_peak_bytes`."""
     backward_phase: int = field(repr=False)
     reach: Reach | None = field(repr=False)
     """What to sweep. There is none if other budgets cannot be foreseen from this plan."""
     notes: tuple[str, ...] = field(repr=False)
     """What the report must say of how the step differs from its graph."""
+    measured_bytes: int | None = None
+    """The most that the latest call has really held, its backward included once that has run."""
+
+    @property
+    def graph_json(self) -> str:
+        """The text that `save_graph` writes."""
+        return self.graph.to_json()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan, which `lowwater check` proves against the file from `save_graph`."""
@@ -132,7 +141,7 @@ class Plan:
 
             with progress("sweeping") as report:
                 rows = _core.sweep(
-                    reach.graph_json,
+                    reach.graph,
                     least=reach.least_bytes,
                     most=reach.most_bytes,
                     progress=report,
@@ -149,6 +158,10 @@ class Plan:
             f" (budget {show_bytes(self.budget_bytes)}, floor {show_bytes(self.floor_bytes)}),"
             f" for {self.extra_flops:.1%} more FLOPs and {self.extra_cost:.1%} more cost"
         ]
+        measured = "" if self.measured_bytes is None else show_bytes(self.measured_bytes)
+        lines.append(
+            f"measured {measured}; " * bool(measured) + f"the peak is at {self.peak_cause}"
+        )
         if self.split:
             lines.append(_IN_SLICES)
         lines += [f"keeps {c.tensor} ({show_bytes(c.bytes)}) {c.module}" for c in self.checkpoints]

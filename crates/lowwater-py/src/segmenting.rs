@@ -4,7 +4,8 @@ use lowwater::graph::OpId;
 use lowwater::segment::{Backend, Rules, Support};
 use pyo3::prelude::*;
 
-use crate::{bad_input, read_graph};
+use crate::bad_input;
+use crate::planning::Graph;
 
 /// Operators go by their indices.
 #[derive(IntoPyObject)]
@@ -19,12 +20,12 @@ pub struct Segmented {
 #[pyfunction]
 pub fn segment(
     py: Python,
-    graph_json: &str,
+    graph: &Graph,
     support: Vec<(bool, bool, bool)>,
     min_size: usize,
     max_segments: Option<usize>,
 ) -> PyResult<Segmented> {
-    let graph = read_graph(py, graph_json)?;
+    let graph = &*graph.0;
     let (given, count) = (support.len(), graph.ops().len());
     if given != count {
         return Err(bad_input(format!("support has {given} entries for {count} operators")));
@@ -35,7 +36,7 @@ pub fn segment(
     };
     let rules = Rules { min_size, max_segments, ..Rules::default() };
     let result =
-        py.detach(|| lowwater::segment::segment(&graph, &[Backend { support: &support, rules }]));
+        py.detach(|| lowwater::segment::segment(graph, &[Backend { support: &support, rules }]));
     let indices = |ops: &[OpId]| ops.iter().map(|op| op.index()).collect();
     let turn = &result.turns[0];
     let costs = turn.unsupported.iter();

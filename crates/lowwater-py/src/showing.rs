@@ -5,26 +5,27 @@ use lowwater_report::{Figures, Rank, Report};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::{bad_input, interruptible, read_graph};
+use crate::planning::Graph;
+use crate::{bad_input, interruptible};
 
 /// A budget, the peak within it, and the added cost and FLOPs.
 type Row = (u64, u64, f64, f64);
 
 /// Plans a graph at a range of budgets, from `least` to `most` at the widest.
 #[pyfunction]
-#[pyo3(signature = (graph_json, *, least=0, most=None, progress=None))]
+#[pyo3(signature = (graph, *, least=0, most=None, progress=None))]
 pub fn sweep(
     py: Python,
-    graph_json: &str,
+    graph: &Graph,
     least: u64,
     most: Option<u64>,
     progress: Option<Bound<PyAny>>,
 ) -> PyResult<Vec<Row>> {
-    let graph = read_graph(py, graph_json)?;
+    let graph = &*graph.0;
     let points = interruptible::run(py, progress.as_ref(), |cancel, progress| {
         let options =
             Options { cancel: Some(cancel), progress: Some(progress), ..Options::default() };
-        lowwater::sweep(&[(&graph, Bounded::Peak)], least..=most.unwrap_or(u64::MAX), &options)
+        lowwater::sweep(&[(graph, Bounded::Peak)], least..=most.unwrap_or(u64::MAX), &options)
     })?;
     let points = points.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;
     Ok(points.iter().map(|p| (p.budget_bytes, p.used_bytes, p.added_cost, p.added_flops)).collect())
@@ -33,9 +34,9 @@ pub fn sweep(
 /// The attributes of a `lowwater.Plan` that its page shows.
 #[derive(FromPyObject)]
 pub struct Step {
-    graph_json: String,
+    graph: Py<Graph>,
     plan_json: String,
-    unplanned_json: String,
+    unplanned: Py<Graph>,
     backward_phase: u32,
     peak_bytes: u64,
     plain_peak_bytes: u64,
@@ -48,8 +49,7 @@ pub struct Step {
 /// The HTML page of a plan.
 #[pyfunction]
 pub fn report(py: Python, step: Step, curve: Vec<Row>, notes: Vec<String>) -> PyResult<String> {
-    let graph = read_graph(py, &step.graph_json)?;
-    let unplanned = read_graph(py, &step.unplanned_json)?;
+    let (graph, unplanned) = (&*step.graph.get().0, &*step.unplanned.get().0);
     let plan = format::plan_from_json(&step.plan_json).map_err(bad_input)?;
     let figures = Figures {
         peak_bytes: step.peak_bytes,
@@ -59,11 +59,11 @@ pub fn report(py: Python, step: Step, curve: Vec<Row>, notes: Vec<String>) -> Py
         added_flops: step.extra_flops,
     };
     let ranks = plan.ranks.iter().map(|plan| Rank {
-        unplanned: &unplanned,
+        unplanned,
         budget_bytes: step.budget_bytes.try_into().ok(),
         backward_phase: Some(step.backward_phase),
         figures: Some(figures),
-        ..Rank::new("A training step", &graph, plan)
+        ..Rank::new("A training step", graph, plan)
     });
     let point = |(budget_bytes, used_bytes, added_cost, added_flops)| Point {
         budget_bytes,

@@ -4,7 +4,7 @@ A *value* is one version of one storage. Views are not calls: each argument carr
 window on a value. An in-place call turns one value into the next, so no value ever changes.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
-from lowwater.torch import devices
+from lowwater.errors import CaptureError
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +178,7 @@ class Trace:
     @cached_property
     def device(self) -> torch.device:
         """The device that the budget is about."""
-        return devices.main_device(value.device for value in self.values)
+        return main_device(value.device for value in self.values)
 
     @cached_property
     def models(self) -> dict[int, Call]:
@@ -229,6 +231,15 @@ class Trace:
     def can_resume(self) -> bool:
         """Whether the backward can start with nothing saved, by running the forward again."""
         return not any(call.is_effect and call.writes for call in self.forward)
+
+
+def main_device(devices: Iterable[torch.device]) -> torch.device:
+    """The device that the budget is about: the accelerator, if the step uses one."""
+    others = set(devices) - {CPU}
+    if len(others) > 1 or any(device.type != "cuda" for device in others):
+        found = " and ".join(sorted(map(str, others)))
+        raise CaptureError(f"a budget covers the CPU or one CUDA device, but the step uses {found}")
+    return others.pop() if others else CPU
 
 
 def map_leaves(arg: Any, change: Callable[[Any], Any]) -> Any:

@@ -1,1 +1,1 @@
-"""Runs a checked schedule on real tensors, as part of autograd."""
+"""What running calls takes: random draws, measuring, and care of the heap."""

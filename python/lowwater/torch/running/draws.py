@@ -1,15 +1,17 @@
 """Lets a random call be repeated with the numbers of its first run."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lowwater.torch import devices, operators
-from lowwater.torch.trace import Call
+from lowwater.torch.compat import OpOverload
+from lowwater.torch.kernels import devices, operators
+from lowwater.torch.trace import CPU, Call, leaves
 
 T = TypeVar("T")
 
@@ -44,6 +46,47 @@ def replay(call: Call, state: Tensor, device: torch.device, execute: Callable[[C
     with _drawing, devices.generator_restored(device):
         devices.set_generator_state(state, device)
         return execute(call)
+
+
+def draw_repeatably(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None
+) -> tuple[Any, Callable[..., Any] | None]:
+    """Run a random operator. Also returns a kernel that draws the same numbers again."""
+    kwargs = kwargs or {}
+    if not operators.may_draw(op, args, kwargs):
+        return op(*args, **kwargs), None
+    tensors = (arg.device for arg in leaves(args) if isinstance(arg, Tensor))
+    device = kwargs.get("device") or next(tensors, CPU)
+    if device.type == "meta":
+        return op(*args, **kwargs), None
+    given = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
+    generator = given or devices.default_generator(device)
+    seeded = None if any(arg is given for arg in args if given) else operators.generator_form(op)
+    with _drawing:
+        start = generator.clone_state()
+
+        def repeat(*args: Any, **kwargs: Any) -> Any:
+            if seeded is not None:
+                return seeded(*args, **kwargs | {"generator": start.clone_state()})
+            with _drawing, _starting_from(generator, start):
+                return op(*args, **kwargs)
+
+        if seeded is None:
+            return op(*args, **kwargs), repeat
+        ours = start.clone_state()
+        result = seeded(*args, **kwargs | {"generator": ours})
+        generator.set_state(ours.get_state())
+        return result, repeat
+
+
+@contextmanager
+def _starting_from(generator: torch.Generator, start: torch.Generator) -> Iterator[None]:
+    now = generator.clone_state()
+    generator.set_state(start.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(now.get_state())
 
 
 def _drawing_from(generator: torch.Generator, call: Call) -> Call | None:

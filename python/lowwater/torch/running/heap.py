@@ -10,7 +10,8 @@ import platform
 
 import psutil
 
-from lowwater.torch import devices
+from lowwater.torch.kernels import devices
+from lowwater.torch.trace import CPU
 
 _LEAST_IDLE = 32 << 20
 _BYTES_BETWEEN_LOOKS = 8 << 20
@@ -60,7 +61,7 @@ class _Heap:
 
     def _look_around(self, live: int) -> None:
         self._before = self._others = self._resident() - live
-        self._free = devices.free_bytes(devices.CPU) + live
+        self._free = devices.free_bytes(CPU) + live
 
     def _resident(self) -> int:
         if self._process.pid != os.getpid():

@@ -1,0 +1,162 @@
+//! Graphs, and the search and the checker for their schedules.
+
+use std::sync::Arc;
+
+use lowwater::graph::{self, OpId};
+use lowwater::plan::Plan;
+use lowwater::{Goal, Options, PlanError, Strategy, collectives, format};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+
+use crate::{bad_input, interruptible};
+
+/// A validated graph.
+#[pyclass(frozen, module = "lowwater._core")]
+pub struct Graph(pub Arc<graph::Graph>);
+
+impl Graph {
+    fn alone(graph: graph::Graph) -> Self {
+        // A rank that is planned alone cannot agree on another order with the others.
+        Self(Arc::new(collectives::keep_given_order(graph)))
+    }
+}
+
+#[pymethods]
+impl Graph {
+    /// `spec` has the `tensors`, `ops` and `outputs` of a graph file.
+    #[new]
+    fn new(py: Python, spec: &Bound<PyAny>) -> PyResult<Self> {
+        let spec = pythonize::depythonize(spec).map_err(bad_input)?;
+        py.detach(|| graph::Graph::new(spec).map(Self::alone)).map_err(bad_input)
+    }
+
+    /// Reads the text of a graph file.
+    #[classmethod]
+    fn from_json(kind: &Bound<PyType>, text: &str) -> PyResult<Self> {
+        kind.py().detach(|| format::graph_from_json(text).map(Self::alone)).map_err(bad_input)
+    }
+
+    /// The text of its file.
+    fn to_json(&self) -> String {
+        format::graph_to_json(&self.0)
+    }
+
+    /// The name, the writer's module and the bytes of a tensor, unless it is an input.
+    fn tensor(&self, index: usize) -> Option<(&str, &str, u64)> {
+        let tensor = self.0.tensors().get(index)?;
+        let writer = self.0.op_spec(tensor.writer?);
+        Some((&writer.name, &writer.module, tensor.bytes))
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.0.spec() == other.0.spec()
+    }
+
+    fn __hash__(&self) -> usize {
+        self.0.ops().len()
+    }
+
+    fn __reduce__<'py>(
+        slf: &Bound<'py, Self>,
+    ) -> PyResult<(Bound<'py, PyType>, (Bound<'py, PyAny>,))> {
+        Ok((slf.get_type(), (pythonize::pythonize(slf.py(), slf.get().0.spec())?,)))
+    }
+}
+
+pub fn op_ids(graph: &graph::Graph, indices: &[i64]) -> PyResult<Vec<OpId>> {
+    let count = graph.ops().len();
+    let id = |&index: &i64| match usize::try_from(index) {
+        Ok(index) if index < count => Ok(OpId::new(index)),
+        _ => Err(bad_input(format!("there is no operator {index}: the graph has {count}"))),
+    };
+    indices.iter().map(id).collect()
+}
+
+fn goal(budget: Option<i128>, percent: Option<f64>, least: bool) -> PyResult<Goal> {
+    match (budget, percent, least) {
+        (None, None, false) => Ok(Goal::WithinForward),
+        (Some(bytes @ ..0), None, false) => {
+            Err(bad_input(format!("the budget {bytes} is negative")))
+        }
+        (Some(bytes), None, false) => Ok(Goal::Budget(u64::try_from(bytes).unwrap_or(u64::MAX))),
+        (None, Some(percent), false) => Ok(Goal::Percent(percent)),
+        (None, None, true) => Ok(Goal::LeastPeak),
+        _ => Err(bad_input("give only one of budget, percent and least")),
+    }
+}
+
+/// Plans a graph. If it does not fit, the result holds the plan with the least peak.
+#[pyfunction]
+#[pyo3(signature = (
+    graph, *, budget=None, percent=None, least=false, strategy="search", known=None,
+    reuse=false, effort=1.0, progress=None,
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+pub fn plan<'py>(
+    py: Python<'py>,
+    graph: &Graph,
+    budget: Option<i128>,
+    percent: Option<f64>,
+    least: bool,
+    strategy: &str,
+    known: Option<Vec<i64>>,
+    reuse: bool,
+    effort: f64,
+    progress: Option<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let strategy = match strategy {
+        "search" => Strategy::Search,
+        "checkpoints" => Strategy::Checkpoints,
+        other => {
+            return Err(bad_input(format!(
+                "the strategy must be \"search\" or \"checkpoints\", but is {other:?}"
+            )));
+        }
+    };
+    let goal = goal(budget, percent, least)?;
+    let graph = &*graph.0;
+    let known = known.and_then(|indices| op_ids(graph, &indices).ok());
+    let options =
+        Options { strategy, known: known.as_deref(), reuse, effort, ..Options::new(goal) };
+
+    let planned = interruptible::run(py, progress.as_ref(), |cancel, report| {
+        lowwater::plan(graph, &Options { cancel: Some(cancel), progress: Some(report), ..options })
+    })?;
+    let (outcome, proved, op) = match planned {
+        Ok(outcome) => (outcome, None, None),
+        Err(PlanError::CannotFit(short)) => (short.least, Some(true), Some(short.op)),
+        Err(PlanError::NoFitFound(short)) => (short.least, Some(false), Some(short.op)),
+        Err(error @ PlanError::Refused(_)) => {
+            return Err(PyRuntimeError::new_err(error.to_string()));
+        }
+        Err(error) => return Err(bad_input(error)),
+    };
+    let schedule: Vec<_> = outcome.schedule.iter().map(|op| op.index()).collect();
+    let checkpoints: Option<Vec<_>> =
+        outcome.checkpoints.map(|chosen| chosen.tensors.iter().map(|t| t.index()).collect());
+    let result = PyDict::new(py);
+    result.set_item("fits", proved.is_none())?;
+    result.set_item("proved", proved == Some(true))?;
+    result.set_item("schedule", schedule)?;
+    result.set_item("peak_bytes", outcome.plan.peak_bytes)?;
+    result.set_item("plain_peak_bytes", outcome.plain_peak_bytes)?;
+    result.set_item("floor_bytes", outcome.floor_bytes)?;
+    result.set_item("added_cost", outcome.added_cost)?;
+    result.set_item("added_flops", outcome.added_flops)?;
+    result.set_item("added_cost_bound", outcome.added_cost_bound)?;
+    result.set_item("stop", outcome.stop.name())?;
+    result.set_item("peak_op", op.or(outcome.peak_op).map(OpId::index))?;
+    result.set_item("checkpoints", checkpoints)?;
+    result.set_item("plan_json", format::plan_to_json(&Plan { ranks: vec![outcome.plan] }))?;
+    Ok(result)
+}
+
+/// Replays a schedule of operator indices, and returns its peak in bytes.
+#[pyfunction]
+pub fn check(py: Python, graph: &Graph, schedule: Vec<i64>) -> PyResult<u64> {
+    let graph = &*graph.0;
+    let schedule = op_ids(graph, &schedule)?;
+    let proof = py.detach(|| lowwater::check::replay(graph, &schedule)).map_err(bad_input)?;
+    Ok(proof.peak_bytes)
+}

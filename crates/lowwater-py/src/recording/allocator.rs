@@ -1,0 +1,104 @@
+//! Stands in front of torch's CPU allocator, so that room is made before each allocation.
+//!
+//! No prediction could cover every workspace, hook and extension. torch lets a program install an
+//! allocator, which is a C++ object. Ours has the default one's table of virtual functions, with
+//! two replaced. That relies on the Itanium C++ ABI, and on the first entries of `c10::Allocator`.
+
+use std::ffi::c_void;
+use std::mem::transmute;
+use std::sync::OnceLock;
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use super::account::{self, Verdict};
+
+type Object = *const *const usize;
+type Allocate = unsafe extern "C-unwind" fn(Object, usize) -> DataPtr;
+type Deleter = unsafe extern "C" fn(*mut c_void);
+
+/// `c10::DataPtr`: the address, then a context and its deleter in either order, then the device.
+#[repr(C)]
+struct DataPtr {
+    address: usize,
+    owner: [usize; 2],
+    device: usize,
+}
+
+/// A table starts with an offset and the type's name, before the entry that an object points at.
+const HEADER: usize = 2;
+/// After two destructors.
+const ALLOCATE: usize = 2;
+const RAW_DELETER: usize = 4;
+/// More than any version of torch has. The surplus is copied and never called.
+const ENTRIES: usize = 16;
+
+struct Inner {
+    allocate: Allocate,
+    deleter: Deleter,
+}
+
+static INNER: OnceLock<Inner> = OnceLock::new();
+
+unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
+    let inner = INNER.get().expect("it is set before the allocator is installed");
+    let account = account::current().filter(|_| bytes > 0);
+    let verdict = account.as_ref().map_or(Verdict::Ignore, |it| it.admit(bytes as u64));
+    // No machine has this much, so torch raises its own error for lack of memory.
+    let asked = if verdict == Verdict::Refuse { isize::MAX as usize } else { bytes };
+    // SAFETY: the default allocator has no state, so it does not look at `this`.
+    let mut data = unsafe { (inner.allocate)(this, asked) };
+    for word in data.owner.iter_mut().filter(|word| **word == inner.deleter as usize) {
+        *word = delete as Deleter as usize;
+    }
+    if let Some(account) = account.filter(|_| verdict == Verdict::Count) {
+        account.charge(data.address, bytes as u64);
+    }
+    data
+}
+
+unsafe extern "C" fn delete(address: *mut c_void) {
+    account::discharge(address as usize);
+    if let Some(inner) = INNER.get() {
+        // SAFETY: every block that reaches us came from the default allocator.
+        unsafe { (inner.deleter)(address) }
+    }
+}
+
+extern "C" fn raw_deleter(_this: Object) -> Deleter {
+    delete
+}
+
+/// Installs the counting allocator, once. `library` is the path of torch's `libc10`.
+#[pyfunction]
+pub fn count_allocations(library: std::path::PathBuf) -> PyResult<()> {
+    static INSTALLED: OnceLock<Result<(), String>> = OnceLock::new();
+    // SAFETY: the caller names the library that torch has loaded.
+    let outcome = INSTALLED.get_or_init(|| unsafe { install(&library) }.map_err(|e| e.to_string()));
+    outcome.clone().map_err(PyRuntimeError::new_err)
+}
+
+unsafe fn install(library: &std::path::Path) -> Result<(), Box<dyn std::error::Error>> {
+    type Get = unsafe extern "C" fn() -> Object;
+    type Set = unsafe extern "C" fn(Object, u8);
+    // SAFETY: a mangled name spells out its function's arguments, and exists only under the ABI
+    // whose tables are read here. What is leaked must outlive every tensor.
+    unsafe {
+        let c10 = libloading::Library::new(library)?;
+        let default = c10.get::<Get>(b"_ZN3c1022GetDefaultCPUAllocatorEv")?();
+        if c10.get::<Get>(b"_ZN3c1015GetCPUAllocatorEv")?() != default {
+            return Err("another library has replaced torch's CPU allocator".into());
+        }
+        let set = *c10.get::<Set>(b"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")?;
+        let table = std::slice::from_raw_parts((*default).sub(HEADER), HEADER + ENTRIES);
+        let table = table.to_vec().leak();
+        let entries = &mut table[HEADER..];
+        let deleter_of: unsafe extern "C" fn(Object) -> Deleter = transmute(entries[RAW_DELETER]);
+        let inner_allocate = transmute::<usize, Allocate>(entries[ALLOCATE]);
+        INNER.get_or_init(|| Inner { allocate: inner_allocate, deleter: deleter_of(default) });
+        entries[ALLOCATE] = allocate as Allocate as usize;
+        entries[RAW_DELETER] = raw_deleter as extern "C" fn(Object) -> Deleter as usize;
+        set(Box::leak(Box::new(entries.as_ptr())), 0);
+    }
+    Ok(())
+}

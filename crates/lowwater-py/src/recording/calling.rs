@@ -1,0 +1,450 @@
+//! Runs a kernel call for the first time, and records it.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use lowwater_record::{Call, Made, Origin, Others, ValueId, Work};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
+use rustc_hash::{FxBuildHasher, FxHasher};
+
+use super::arguments::{Argument, Recipe, Window, flatten};
+use super::operators::Operator;
+use super::recorder::Recorder;
+use super::sources::{LITERAL_BYTES, copy_bytes, is_parameter};
+use super::state::{Shared, State};
+use super::storages::{Slot, Stored, length};
+use super::torch::{torch, untraced};
+
+/// Picking from an input this many times larger than the result is not repeated. Keeping the
+/// result is cheaper than guarding the input.
+const GATHER_RATIO: u64 = 8;
+const SCALAR_BYTES: u64 = 8;
+const SCALARS_KEPT: usize = 64;
+
+/// A call as torch dispatches it.
+pub struct Dispatched<'a, 'py> {
+    pub function: &'a Bound<'py, PyAny>,
+    pub operator: &'a Operator,
+    pub args: &'a Bound<'py, PyTuple>,
+    pub kwargs: Option<&'a Bound<'py, PyDict>>,
+}
+
+/// What a call's arguments show before it runs.
+#[derive(Default)]
+struct Operands<'py> {
+    args: Vec<Argument>,
+    kwargs: Vec<(Py<PyAny>, Argument)>,
+    reads: Vec<ValueId>,
+    /// Each value that it changes, with its storage and the bytes that it writes.
+    changes: Vec<(ValueId, Stored<'py>, u64)>,
+    /// Tensors from outside that it changes, which a refusal must put back.
+    outside: Vec<Bound<'py, PyAny>>,
+    /// Every storage that it is given.
+    keys: Vec<usize>,
+    to_copy: Vec<ValueId>,
+    moved_bytes: u64,
+    shapes: FxHasher,
+    is_unrepeatable: bool,
+}
+
+impl<'py> Dispatched<'_, 'py> {
+    pub fn run_plainly(&self) -> PyResult<Bound<'py, PyAny>> {
+        self.operator.kernel.bind(self.args.py()).call(self.args, self.kwargs)
+    }
+
+    /// Also returns the kernel that repeats it, if that is not the operator's own.
+    fn run(&self) -> PyResult<(Bound<'py, PyAny>, Option<Py<PyAny>>)> {
+        match &self.operator.start {
+            Some(start) => {
+                untraced(start.bind(self.args.py()), (self.args, self.kwargs))?.extract()
+            }
+            None => Ok((self.run_plainly()?, None)),
+        }
+    }
+
+    fn key(&self) -> u64 {
+        FxBuildHasher.hash_one(&self.operator.name)
+    }
+
+    pub fn record(&self, recorder: &Bound<'py, Recorder>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, shared) = (recorder.py(), &recorder.get().shared);
+        let mut state = shared.lock(py);
+        state.end_moment(py, false)?;
+        state.poll_transient(py)?;
+        let operands = self.operands(&mut state)?;
+        let reads = operands.reads.clone();
+        drop(state);
+        let outcome = self.run_and_enter(recorder, operands);
+        let mut state = shared.lock(py);
+        reads.into_iter().for_each(|value| state.ledger.unpin(value));
+        state.collect(py)?;
+        outcome
+    }
+
+    fn run_and_enter(
+        &self,
+        recorder: &Bound<'py, Recorder>,
+        operands: Operands<'py>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, shared) = (recorder.py(), &recorder.get().shared);
+        let state = shared.lock(py);
+        let (sightings, device) = (state.sightings.clone_ref(py), state.gauge.is_some());
+        let (structure, expected) =
+            (state.ledger.structure_with(self.key()), state.ledger.expected_of_call());
+        drop(state);
+
+        for tensor in &operands.outside {
+            untraced(&recorder.getattr(intern!(py, "before_change"))?, (tensor,))?;
+        }
+        let copies = copy_values(py, shared, &operands.to_copy)?;
+        if device {
+            let estimate = || {
+                untraced(&recorder.getattr("estimate")?, (self.function, self.args, self.kwargs))?
+                    .extract()
+            };
+            let bytes = expected.map_or_else(estimate, Ok)?;
+            shared.lock(py).make_room(py, bytes)?;
+        }
+        let account = &recorder.get().account;
+        let before = account.others();
+        let (result, kernel) = self.run()?;
+
+        let fresh = self.fresh(recorder, &result, &operands)?;
+        if fresh.is_empty() && operands.changes.is_empty() {
+            return Ok(result);
+        }
+        let locate = || {
+            let (module, line) = untraced(&recorder.getattr("locate")?, ())?.extract()?;
+            Ok(Arc::new(Origin { kind: self.operator.name.clone(), module, line }))
+        };
+        let (origin, is_new) = sightings.get().origins.get_or(structure, locate)?;
+        let flops = match &self.operator.flops {
+            Some(flops) => {
+                let count =
+                    || untraced(flops.bind(py), (self.args, self.kwargs, &result))?.extract();
+                sightings.get().flops.get_or(operands.shapes.finish() ^ self.key(), count)?.0
+            }
+            None => (0, 0),
+        };
+        let ran = Ran { fresh, kernel, origin, flops, before, is_new, copies };
+        let (exposed, is_recognized) = self.enter(&mut shared.lock(py), operands, ran)?;
+        copy_values(py, shared, &exposed)?;
+        if is_recognized {
+            untraced(&recorder.getattr("recognize")?, ())?;
+        }
+        Ok(result)
+    }
+
+    /// The tensors that it writes to, and whether they are statistics that its results ignore.
+    fn written(&self) -> PyResult<(Vec<Bound<'py, PyAny>>, bool)> {
+        let mut written = Vec::new();
+        let switch = self.operator.statistics_switch;
+        if switch.map(|at| self.args.get_item(at)?.is_truthy()).transpose()? != Some(false) {
+            for (position, name) in &self.operator.written {
+                let named = self.kwargs.map(|kwargs| kwargs.get_item(name)).transpose()?.flatten();
+                if let Some(arg) = named.or_else(|| self.args.get_item(*position).ok()) {
+                    flatten(&arg, &mut written);
+                }
+            }
+        }
+        Ok((written, switch.is_some()))
+    }
+
+    fn operands(&self, state: &mut State) -> PyResult<Operands<'py>> {
+        let py = self.args.py();
+        let (written, are_statistics) = self.written()?;
+        let mut operands =
+            Operands { is_unrepeatable: !self.operator.is_repeatable, ..Operands::default() };
+        let mut convert = |tensor: &Bound<'py, PyAny>| {
+            let is_written = written.iter().any(|other| other.is(tensor));
+            match Stored::of(tensor)? {
+                Some(stored) if is_written => operands.write(state, stored, are_statistics),
+                Some(stored) => operands.read(state, &stored, self.operator),
+                None => {
+                    operands.is_unrepeatable = true;
+                    Ok(Argument::Plain(py.None()))
+                }
+            }
+        };
+        let args = self.args.iter().map(|arg| Argument::of(&arg, &mut convert));
+        let args = args.collect::<PyResult<_>>()?;
+        let kwargs = self.kwargs.into_iter().flatten();
+        let kwargs =
+            kwargs.map(|(name, arg)| Ok((name.unbind(), Argument::of(&arg, &mut convert)?)));
+        (operands.kwargs, operands.args) = (kwargs.collect::<PyResult<_>>()?, args);
+
+        // A function's own buffers may be written again unseen, once this call has read them.
+        let is_made_root =
+            |&v: &ValueId| state.ledger.bytes(v) > LITERAL_BYTES && state.ledger.is_root(v);
+        if operands.reads.iter().any(is_made_root) {
+            operands.is_unrepeatable |= !torch(py)?.is_outside_function.call0(py)?.is_truthy(py)?;
+        }
+        state.collect(py)?;
+        Ok(operands)
+    }
+
+    /// The results that are on storages of their own, each with its place among those returned.
+    fn fresh(
+        &self,
+        recorder: &Bound<'py, Recorder>,
+        result: &Bound<'py, PyAny>,
+        operands: &Operands<'py>,
+    ) -> PyResult<Vec<(usize, Stored<'py>)>> {
+        let (py, mut returned) = (result.py(), Vec::new());
+        let torch = torch(py)?;
+        flatten(result, &mut returned);
+        let mut fresh: Vec<(usize, Stored)> = Vec::new();
+        for (place, object) in returned.iter().enumerate() {
+            let is_plain = torch.is_plain_type(&object.get_type());
+            let Some(stored) = is_plain.then(|| Stored::of(object)).transpose()?.flatten() else {
+                continue;
+            };
+            if !stored.is_on_host {
+                recorder.get().meet_device(recorder, object)?;
+            }
+            let is_known = operands.keys.contains(&stored.key())
+                || fresh.iter().any(|(_, other)| other.key() == stored.key());
+            // Another library's operator may return a tensor that it had all along.
+            let may_be_old = !self.operator.is_repeatable && stored.is_on_host;
+            if !is_known && (!may_be_old || recorder.get().shared.lock(py).is_unclaimed(&stored)?) {
+                fresh.push((place, stored));
+            }
+        }
+        Ok(fresh)
+    }
+
+    /// Writes the call into the ledger. Returns the sources to copy, and whether the step has now
+    /// matched the watched course for long enough.
+    fn enter(
+        &self,
+        state: &mut State,
+        operands: Operands<'py>,
+        ran: Ran<'py>,
+    ) -> PyResult<(Vec<ValueId>, bool)> {
+        let (py, operator) = (self.args.py(), self.operator);
+        let written = ran.fresh.iter().map(|(_, stored)| stored);
+        let written: Vec<_> =
+            written.chain(operands.changes.iter().map(|(_, stored, _)| stored)).collect();
+        let bytes =
+            written.iter().map(|stored| state.charge(stored)).collect::<PyResult<Vec<_>>>()?;
+        let made: u64 = bytes[..ran.fresh.len()].iter().sum();
+        let changes: Vec<_> = operands.changes.iter().map(|&(old, ..)| old).collect();
+        let replaced: u64 = changes.iter().map(|&old| state.ledger.bytes(old)).sum();
+
+        state.read_gauge(py)?;
+        let peak = state.account.take_others_peak().max(ran.before) + replaced;
+        let peak = peak.saturating_sub(bytes.iter().sum()).max(ran.before);
+        let is_from_a_table = |&value: &ValueId| {
+            let source = state.slots[value].source.as_ref();
+            source.is_some_and(|it| !it.is_parameter && it.span.len() as u64 > GATHER_RATIO * made)
+        };
+        let is_unrepeatable = operands.is_unrepeatable
+            || operator.gathers && operands.reads.iter().any(is_from_a_table);
+        let work = self.work(state, &ran, made + operands.moved_bytes, &written)?;
+        let call = Call {
+            origin: ran.origin,
+            reads: operands.reads.clone(),
+            writes: Vec::new(),
+            changes,
+            work,
+            workspace: peak - ran.before,
+            repeatable: !is_unrepeatable,
+        };
+        let others = Others { before: ran.before, peak };
+        state.ledger.record(Made { call, operator: self.key(), bytes, others });
+        let recipe = Recipe {
+            function: self.function.clone().unbind(),
+            kernel: ran.kernel.unwrap_or_else(|| operator.kernel.clone_ref(py)),
+            args: operands.args,
+            kwargs: operands.kwargs,
+            places: ran.fresh.iter().map(|&(place, _)| place).collect(),
+        };
+        state.recipes.push((!is_unrepeatable).then(|| Arc::new(recipe)));
+
+        let first = state.slots.next_idx();
+        for stored in &written {
+            state.slots.push(Slot { is_on_host: stored.is_on_host, ..Slot::default() });
+        }
+        for (index, &(old, _, bytes)) in operands.changes.iter().enumerate() {
+            let new = first + ran.fresh.len() + index;
+            state.slots[new].unwritten = state.slots[old].unwritten.saturating_sub(bytes);
+            let copy = ran.copies.iter().find(|(value, _)| *value == old);
+            state.pass_on(old, new, copy.map(|(_, copy)| copy))?;
+        }
+        let is_thorough = (ran.is_new || state.is_suspect()) && !operator.leaves_unwritten;
+        for (index, stored) in written.iter().enumerate() {
+            state.install(first + index, &stored.storage, is_thorough)?;
+            if operator.leaves_unwritten {
+                state.slots[first + index].unwritten = length(&stored.storage)? as u64;
+            }
+        }
+        if let [(_, stored), ..] = &ran.fresh[..]
+            && state.ledger.bytes(first) <= SCALAR_BYTES
+        {
+            state.note_scalar(&stored.tensor)?;
+        }
+        state.collect(py)?;
+        state.account.take_others_peak();
+        Ok((state.exposed(py, &operands.reads, 2 * made)?, state.is_recognized(made)))
+    }
+
+    fn work(&self, state: &State, ran: &Ran, moved: u64, written: &[&Stored]) -> PyResult<Work> {
+        let (rates, (flops, backward_flops)) = (&state.rates, ran.flops);
+        let mut cost = rates.launch;
+        if !self.operator.leaves_unwritten {
+            cost += flops + rates.byte * moved;
+        }
+        if self.operator.is_random && ran.kernel.is_some() {
+            cost += rates.draw * written[0].tensor.call_method0("numel")?.extract::<u64>()?;
+        }
+        Ok(Work { cost, flops, backward_flops })
+    }
+}
+
+/// What became known as a call ran.
+struct Ran<'py> {
+    fresh: Vec<(usize, Stored<'py>)>,
+    kernel: Option<Py<PyAny>>,
+    origin: Arc<Origin>,
+    flops: (u64, u64),
+    /// The other bytes just before it.
+    before: u64,
+    /// No earlier step got this far by the same calls.
+    is_new: bool,
+    /// The earlier versions of values that it changed, where those are still wanted.
+    copies: Vec<(ValueId, Bound<'py, PyAny>)>,
+}
+
+impl<'py> Operands<'py> {
+    fn note(&mut self, stored: &Stored) -> PyResult<(Window, u64)> {
+        let py = stored.tensor.py();
+        let bytes: u64 = stored.tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        self.moved_bytes += bytes.min(length(&stored.storage)? as u64);
+        self.keys.push(stored.key());
+        Ok((Window::of(&stored.tensor)?, bytes))
+    }
+
+    /// It stays pinned until the call is over, since nothing else may want it yet.
+    fn add_read(&mut self, state: &mut State, value: ValueId) {
+        if !self.reads.contains(&value) {
+            state.ledger.pin(value);
+            self.reads.push(value);
+        }
+    }
+
+    fn read(
+        &mut self,
+        state: &mut State,
+        stored: &Stored,
+        operator: &Operator,
+    ) -> PyResult<Argument> {
+        let py = stored.tensor.py();
+        let (window, _) = self.note(stored)?;
+        if operator.flops.is_some() {
+            let is_trained = stored.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+            (window.shape_hash(py)?, is_trained).hash(&mut self.shapes);
+        }
+        let value = match state.made_on(stored).filter(|value| self.reads.contains(value)) {
+            Some(value) => value,
+            None => state.read(stored, &window)?,
+        };
+        self.add_read(state, value);
+        Ok(Argument::Tensor(value, window))
+    }
+
+    fn write(
+        &mut self,
+        state: &mut State,
+        stored: Stored<'py>,
+        is_statistic: bool,
+    ) -> PyResult<Argument> {
+        let py = stored.tensor.py();
+        let (window, bytes) = self.note(&stored)?;
+        self.moved_bytes += bytes;
+        let Some(mut value) = state.made_on(&stored) else {
+            if !state.is_unclaimed(&stored)? {
+                self.outside.push(stored.tensor.clone());
+            }
+            self.to_copy.extend(state.write_source(&stored, &window)?);
+            self.is_unrepeatable |= !is_statistic;
+            return Ok(Argument::Plain(py.None()));
+        };
+        if !self.reads.contains(&value) && state.slots[value].unwritten == 0 {
+            value = state.verified(py, value)?;
+        }
+        self.add_read(state, value);
+        if let Some((.., total)) = self.changes.iter_mut().find(|(old, ..)| *old == value) {
+            *total += bytes;
+            return Ok(Argument::Tensor(value, window));
+        }
+        let is_root = state.ledger.is_root(value);
+        let is_copied = match is_root {
+            true => state.is_worth_copying(value, length(&stored.storage)?),
+            false => state.ledger.plan_keeps(value),
+        };
+        self.is_unrepeatable |= is_root;
+        self.to_copy.extend(is_copied.then_some(value));
+        self.changes.push((value, stored, bytes));
+        Ok(Argument::Tensor(value, window))
+    }
+}
+
+impl State {
+    /// The value that a tensor is on, for something that is about to read it.
+    pub fn read(&mut self, stored: &Stored, window: &Window) -> PyResult<ValueId> {
+        let py = stored.tensor.py();
+        let made = self.made_on(stored);
+        if made.is_some() || self.is_unclaimed(stored)? {
+            if !is_parameter(&stored.tensor)? && !self.written_sources.contains(&stored.key()) {
+                return match made {
+                    Some(value) => self.verified(py, value),
+                    None => self.written_unseen(&stored.storage, stored.is_on_host, None),
+                };
+            }
+            if let Some(value) = made.filter(|&value| self.ledger.is_kept(value)) {
+                return self.verified(py, value);
+            }
+            // A weight that was gathered for this step is its wrapper's to free and to fill again.
+            made.inspect(|&value| self.ledger.spoil(value));
+            self.collect(py)?;
+            self.written_sources.insert(stored.key());
+        }
+        self.read_source(stored, window)
+    }
+
+    fn note_scalar(&mut self, tensor: &Bound<PyAny>) -> PyResult<()> {
+        if self.scalars.len() >= 2 * SCALARS_KEPT {
+            self.scalars.drain(..SCALARS_KEPT);
+        }
+        self.scalars.push(PyWeakrefReference::new(tensor)?.into_any().unbind());
+        Ok(())
+    }
+
+    fn is_recognized(&mut self, made: u64) -> bool {
+        let Some((course, left)) = self.watched.take() else { return false };
+        let matches = self.ledger.course().begins(&course);
+        self.watched = (matches && left > made).then(|| (course, left - made));
+        matches && left <= made
+    }
+}
+
+/// Copies values that are about to change. A source reads its copy at once; the rest are returned.
+pub fn copy_values<'py>(
+    py: Python<'py>,
+    shared: &Shared,
+    values: &[ValueId],
+) -> PyResult<Vec<(ValueId, Bound<'py, PyAny>)>> {
+    let mut copies = Vec::new();
+    for &value in values {
+        let Some(bytes) = shared.lock(py).bytes_to_copy(py, value)? else { continue };
+        let copy = copy_bytes(py, bytes)?;
+        let mut state = shared.lock(py);
+        match state.slots[value].source {
+            Some(_) => state.replace_source(value, &copy),
+            None => copies.push((value, copy)),
+        }
+    }
+    Ok(copies)
+}

@@ -1,0 +1,26 @@
+//! The recorded route: joins a [`lowwater_record::Ledger`] to torch's calls, storages and hooks.
+//!
+//! A step's state is behind one lock, which is never held while a kernel runs: the allocator takes
+//! it then, to make room.
+
+mod account;
+mod allocator;
+mod arguments;
+mod calling;
+mod courses;
+mod operators;
+mod recorder;
+mod repeating;
+mod saving;
+mod sources;
+mod state;
+mod storages;
+mod torch;
+
+pub use account::Account;
+pub use allocator::count_allocations;
+pub use courses::{Course, Guide, Lowered, Needs};
+pub use operators::Sightings;
+pub use recorder::Recorder;
+pub use saving::{Saved, unpack};
+pub use torch::{call_untraced, connect_torch};

@@ -1,0 +1,87 @@
+//! What is known of each operator, and of the calls that a fitted step has made before.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use lowwater_record::Origin;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::torch::{torch, untraced};
+
+/// The attributes of `lowwater.torch.recording.descriptions.Description`, which documents them.
+#[derive(FromPyObject)]
+pub struct Operator {
+    pub name: String,
+    pub kernel: Py<PyAny>,
+    pub start: Option<Py<PyAny>>,
+    pub flops: Option<Py<PyAny>>,
+    pub written: Vec<(usize, Py<PyString>)>,
+    pub statistics_switch: Option<usize>,
+    pub is_higher_order: bool,
+    pub is_ignored: bool,
+    pub is_repeatable: bool,
+    pub is_random: bool,
+    pub leaves_unwritten: bool,
+    pub gathers: bool,
+    pub may_widen: bool,
+}
+
+type Known = FxHashMap<usize, (Py<PyAny>, Arc<Operator>)>;
+
+/// The description of a torch operator.
+pub fn operator(function: &Bound<PyAny>) -> PyResult<Arc<Operator>> {
+    static KNOWN: Mutex<Known> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+    let key = function.as_ptr() as usize;
+    if let Some((_, known)) = KNOWN.lock().get(&key) {
+        return Ok(known.clone());
+    }
+    let describe = torch(function.py())?.describe.bind(function.py());
+    let found = Arc::new(untraced(describe, (function,))?.extract::<Operator>()?);
+    KNOWN.lock().insert(key, (function.clone().unbind(), found.clone()));
+    Ok(found)
+}
+
+/// A table that starts again when it is full, so that it cannot grow for ever.
+pub struct Memo<T>(Mutex<FxHashMap<u64, T>>);
+
+impl<T: Clone> Memo<T> {
+    const CAPACITY: usize = 1 << 16;
+
+    /// Also returns whether the entry is new.
+    pub fn get_or(&self, key: u64, find: impl FnOnce() -> PyResult<T>) -> PyResult<(T, bool)> {
+        if let Some(found) = self.0.lock().get(&key) {
+            return Ok((found.clone(), false));
+        }
+        let found = find()?;
+        let mut table = self.0.lock();
+        if table.len() >= Self::CAPACITY {
+            table.clear();
+        }
+        table.insert(key, found.clone());
+        Ok((found, true))
+    }
+}
+
+/// What one fitted step's earlier calls have shown.
+#[pyclass(frozen, module = "lowwater._core")]
+pub struct Sightings {
+    /// By a hash of the call and of all before it. A call that is here has had its results checked
+    /// byte for byte for unseen writes.
+    pub origins: Memo<Arc<Origin>>,
+    /// A call's FLOPs and its backward's, by a hash of its operands' shapes.
+    pub flops: Memo<(u64, u64)>,
+    /// An unseen write was found or could have been, so every byte is checked from now on.
+    pub is_suspect: AtomicBool,
+}
+
+#[pymethods]
+impl Sightings {
+    #[new]
+    fn new() -> Self {
+        let (origins, flops) = (Memo(Mutex::default()), Memo(Mutex::default()));
+        Self { origins, flops, is_suspect: false.into() }
+    }
+}

@@ -1,0 +1,245 @@
+//! Makes dropped values again.
+
+use std::sync::Arc;
+
+use lowwater_record::{CallId, ValueId};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use super::arguments::{Recipe, Window, flatten};
+use super::sources::copy_bytes;
+use super::state::{Shared, State};
+use super::storages::length;
+use super::torch::{torch, untraced};
+
+/// The step asks for something saved. Runs the repeats that are due, and has the handle's value
+/// resident and in use.
+pub fn restore(py: Python, shared: &Shared, handle: Option<usize>) -> PyResult<()> {
+    let mut state = shared.lock(py);
+    let others = state.end_moment(py, false)?;
+    let value = handle.map(|index| state.handle(index).value);
+    state.ledger.begin_unpack(value, others);
+    drop(state);
+
+    let mut guard = None;
+    let planned = make_planned(py, shared, &mut guard);
+    value.inspect(|&value| shared.lock(py).ledger.pin(value));
+    let outcome =
+        planned.and_then(|()| value.map_or(Ok(()), |v| demand(py, shared, v, &mut guard)));
+    let closed = guard.map(|guard| untraced(&guard.getattr(intern!(py, "close"))?, ()));
+
+    let mut state = shared.lock(py);
+    let given = value.filter(|&value| state.ledger.is_resident(value));
+    state.ledger.end_unpack(given);
+    value.inspect(|&value| state.ledger.unpin(value));
+    state.collect(py)?;
+    outcome?;
+    closed.transpose()?;
+    if let Some(value) = value.filter(|_| given.is_none()) {
+        return Err(state.lost(value));
+    }
+    if state.gauge.is_some() {
+        let bytes = state.ledger.expected_of_unpack().unwrap_or(state.backward_bytes);
+        state.evict_for(py, bytes)?;
+    }
+    state.account.take_others_peak();
+    Ok(())
+}
+
+/// It keeps autocast and the like away, from the first repeat on.
+type Guard<'py> = Option<Bound<'py, PyAny>>;
+
+fn make_planned<'py>(py: Python<'py>, shared: &Shared, guard: &mut Guard<'py>) -> PyResult<()> {
+    loop {
+        let Some(targets) = shared.lock(py).ledger.next_targets() else { return Ok(()) };
+        make(py, shared, &targets, guard)?;
+    }
+}
+
+fn demand<'py>(
+    py: Python<'py>,
+    shared: &Shared,
+    value: ValueId,
+    guard: &mut Guard<'py>,
+) -> PyResult<()> {
+    let mut state = shared.lock(py);
+    let (is_resident, is_rehearsing) =
+        (state.ledger.is_resident(value), state.ledger.is_rehearsing());
+    if state.ledger.writer(value).is_none() {
+        if is_resident && state.is_spoilt(py, value)? {
+            state.ledger.spoil(value);
+        }
+        return Ok(());
+    }
+    drop(state);
+    match (is_resident, is_rehearsing) {
+        (true, _) => Ok(()),
+        (false, true) => stand_in_for(py, shared, value),
+        (false, false) => make(py, shared, &[value], guard),
+    }
+}
+
+/// A rehearsal needs a value's size and not its contents.
+fn stand_in_for(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
+    let state = shared.lock(py);
+    let slot = &state.slots[value];
+    let (bytes, device) = (slot.length, state.device.as_ref().filter(|_| !slot.is_on_host));
+    let device = device.map(|device| device.clone_ref(py));
+    drop(state);
+    let zeros = untraced(torch(py)?.zero_bytes.bind(py), (bytes, device))?;
+    let mut state = shared.lock(py);
+    state.install(value, &zeros, false)?;
+    state.slots[value].is_stand_in = true;
+    state.ledger.supply(value);
+    state.collect(py)
+}
+
+fn make<'py>(
+    py: Python<'py>,
+    shared: &Shared,
+    targets: &[ValueId],
+    guard: &mut Guard<'py>,
+) -> PyResult<()> {
+    let chain = shared.lock(py).chain(py, targets)?;
+    let mut calls = chain.into_iter();
+    let outcome = calls.by_ref().try_for_each(|call| {
+        let mut repeat = || {
+            if guard.is_none() {
+                *guard = Some(untraced(torch(py)?.as_recorded.bind(py), ())?);
+            }
+            repeat(py, shared, call)
+        };
+        repeat().inspect_err(|_| shared.lock(py).ledger.abandon(call))
+    });
+    let mut state = shared.lock(py);
+    calls.for_each(|call| state.ledger.abandon(call));
+    state.collect(py)?;
+    outcome
+}
+
+fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
+    let mut state = shared.lock(py);
+    let call = state.ledger.call(id).clone();
+    let recipe = state.recipe(id)?;
+    if state.gauge.is_some() {
+        let results: u64 = call.writes.iter().map(|&value| state.ledger.bytes(value)).sum();
+        state.evict_for(py, results + call.workspace)?;
+    }
+    let (mut destroyed, mut to_copy) = (Vec::new(), Vec::new());
+    for &old in &call.changes {
+        let bytes = state.bytes_to_copy(py, old)?.ok_or_else(|| state.lost(old))?;
+        destroyed.extend(state.ledger.may_destroy(old).then_some(old));
+        to_copy.push(bytes);
+    }
+    drop(state);
+
+    let mut changed = Vec::new();
+    for (old, bytes) in call.changes.iter().zip(to_copy) {
+        changed.push(match destroyed.contains(old) {
+            true => bytes.0.into_bound(py),
+            false => copy_bytes(py, bytes)?,
+        });
+    }
+    let (args, kwargs) = recipe.bind(py, &mut |value, window| match call
+        .changes
+        .iter()
+        .position(|&old| old == value)
+    {
+        Some(index) => window.on(&changed[index], 0),
+        None => shared.lock(py).window_on(py, value, window),
+    })?;
+    let outcome = recipe.kernel.bind(py).call(args, Some(&kwargs));
+    drop(kwargs);
+    let mut returned = Vec::new();
+    flatten(&outcome.inspect_err(|_| shared.lock(py).ledger.discard(&destroyed))?, &mut returned);
+    let storage_at = |&place: &usize| returned[place].call_method0(intern!(py, "untyped_storage"));
+    let mut storages = recipe.places.iter().map(storage_at).collect::<PyResult<Vec<_>>>()?;
+    storages.extend(changed);
+    drop(returned);
+
+    let mut state = shared.lock(py);
+    let is_thorough = state.is_suspect();
+    for (&value, storage) in call.writes.iter().zip(&storages) {
+        if length(storage)? != state.slots[value].length {
+            state.ledger.discard(&destroyed);
+            let kind = &call.origin.kind;
+            return Err(PyRuntimeError::new_err(format!(
+                "{kind} ({}) gave a result of another size when it was repeated. Was a setting of \
+                 torch changed between the forward and the backward?",
+                call.origin.line
+            )));
+        }
+    }
+    destroyed.iter().for_each(|&old| drop(state.uninstall(old)));
+    for (&value, storage) in call.writes.iter().zip(storages) {
+        if !state.ledger.is_resident(value) {
+            state.install(value, &storage, is_thorough)?;
+        }
+    }
+    state.ledger.repeated(id, &destroyed);
+    state.collect(py)?;
+    state.tend_heap(py)
+}
+
+impl State {
+    pub fn recipe(&self, call: CallId) -> PyResult<Arc<Recipe>> {
+        self.recipes[call].clone().ok_or_else(|| self.lost(self.ledger.call(call).writes[0]))
+    }
+
+    /// The calls that make `targets`, from operands that are as they were.
+    fn chain(&mut self, py: Python, targets: &[ValueId]) -> PyResult<Vec<CallId>> {
+        loop {
+            let room = self.allowance(0).saturating_sub(self.account.others());
+            let slots = &self.slots;
+            let is_available = |value: ValueId| slots[value].is_available(py).unwrap_or(false);
+            let chain = self.ledger.chain(targets, room, is_available);
+            let mut operands: Vec<_> =
+                chain.iter().flat_map(|&call| self.ledger.call(call).reads.clone()).collect();
+            operands.sort_unstable();
+            operands.dedup();
+            operands.retain(|&value| self.ledger.is_resident(value));
+            let mut spoilt = Vec::new();
+            for value in operands {
+                spoilt.extend(self.is_spoilt(py, value)?.then_some(value));
+            }
+            if spoilt.is_empty() {
+                self.ledger.chain_chosen();
+                self.collect(py)?;
+                return Ok(chain);
+            }
+            self.suspect();
+            chain.into_iter().for_each(|call| self.ledger.abandon(call));
+            for value in spoilt {
+                if self.ledger.is_root(value) {
+                    self.changed = self.ledger.first_reader(value).or(self.changed);
+                }
+                self.ledger.spoil(value);
+            }
+            self.collect(py)?;
+        }
+    }
+
+    /// A new tensor on a resident value.
+    pub fn window_on<'py>(
+        &self,
+        py: Python<'py>,
+        value: ValueId,
+        window: &Window,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let slot = &self.slots[value];
+        let storage = slot.storage.as_ref().ok_or_else(|| self.lost(value))?;
+        window.on(storage.bind(py), slot.source.as_ref().map_or(0, |source| source.skipped()))
+    }
+
+    fn lost(&self, value: ValueId) -> PyErr {
+        let call = self.changed.or(self.ledger.writer(value));
+        let origin = call.map(|call| self.ledger.call(call).origin.clone()).unwrap_or_default();
+        PyRuntimeError::new_err(format!(
+            "one of the variables needed for gradient computation has been modified by an inplace \
+             operation: a tensor behind {} ({}) was changed or freed after the forward read it, \
+             and a result that was dropped cannot be made again without it",
+            origin.kind, origin.line
+        ))
+    }
+}

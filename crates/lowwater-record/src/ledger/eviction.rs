@@ -1,0 +1,78 @@
+//! The online rule: drop what frees the most bytes, for the longest, at the least cost.
+//!
+//! It is the rule of Dynamic Tensor Rematerialization (Kirisame et al., ICLR 2021), but a backward
+//! runs in reverse, so the time to a value's next use is known and need not be guessed.
+
+use rustc_hash::FxHashSet;
+
+use super::Ledger;
+use crate::course::ValueId;
+
+/// These bound the work of one choice, however long the step.
+const CANDIDATES: usize = 192;
+const NEIGHBOURS: usize = 256;
+
+impl Ledger {
+    /// Drops the value that is missed least. Returns whether there was one.
+    pub fn evict(&mut self) -> bool {
+        let free = self.resident.iter().copied().filter(|&value| self.can_drop(value));
+        let (mut candidates, planned): (Vec<_>, Vec<_>) =
+            free.partition(|&value| !self.states[value].is_planned);
+        if candidates.is_empty() {
+            candidates = planned;
+        }
+        let step = candidates.len().div_ceil(CANDIDATES).max(1);
+        let sampled = candidates.into_iter().skip(self.evictions % step).step_by(step);
+        let mut seen = FxHashSet::default();
+        let scored = sampled.map(|value| (self.regret(value, &mut seen), value));
+        let Some((_, victim)) = scored.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
+        self.following.is_disturbed |= self.states[victim].is_planned;
+        self.evictions += 1;
+        self.free(victim);
+        true
+    }
+
+    /// How many values it has dropped for want of room.
+    pub fn evictions(&self) -> usize {
+        self.evictions
+    }
+
+    /// The bytes of the resident values that cannot be dropped now.
+    pub fn fixed_bytes(&self) -> u64 {
+        self.resident.iter().filter(|&&value| !self.can_drop(value)).map(|&v| self.bytes(v)).sum()
+    }
+
+    pub(super) fn can_drop(&self, value: ValueId) -> bool {
+        let state = &self.states[value];
+        state.hold.is_none() && state.pins == 0 && !self.is_root(value)
+    }
+
+    fn regret(&self, value: ValueId, seen: &mut FxHashSet<ValueId>) -> f64 {
+        let distance = self.cursor.abs_diff(value.index()) + 1;
+        self.gap_cost(value, seen) as f64 / self.bytes(value) as f64 / distance as f64
+    }
+
+    /// The cost of `value`, of the missing values that it needs, and of those that need it.
+    fn gap_cost(&self, value: ValueId, seen: &mut FxHashSet<ValueId>) -> u64 {
+        seen.clear();
+        let mut cost = 0;
+        let mut pending = vec![(value, true), (value, false)];
+        while let Some((next, is_upwards)) = pending.pop().filter(|_| seen.len() < NEIGHBOURS) {
+            let Some(writer) = self.writer(next).map(|call| self.call(call)) else { continue };
+            cost += writer.work.cost * u64::from(is_upwards || next != value);
+            let mut visit = |other: ValueId| {
+                let state = &self.states[other];
+                if !state.is_resident && state.is_wanted() && seen.insert(other) {
+                    pending.push((other, is_upwards));
+                }
+            };
+            if is_upwards {
+                writer.reads.iter().copied().for_each(&mut visit);
+            } else {
+                let readers = self.consumers[next].iter().filter(|&&call| self.can_repeat[call]);
+                readers.flat_map(|&call| &self.call(call).writes).copied().for_each(&mut visit);
+            }
+        }
+        cost
+    }
+}

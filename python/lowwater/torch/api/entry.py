@@ -1,0 +1,94 @@
+"""`fit` and `plan_of`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
+
+from torch import nn
+
+from lowwater.plan import Plan
+from lowwater.torch import trainers
+from lowwater.torch.api import bypass
+from lowwater.torch.api.fitted import Fitted
+from lowwater.torch.api.within import Run
+from lowwater.torch.planning.budget import Budget
+from lowwater.torch.planning.settings import Settings
+
+Step = TypeVar("Step")
+
+
+def fit(
+    step: Step,
+    budget: int | float | str | None = None,
+    *,
+    strategy: Literal["search", "checkpoints"] = "search",
+    exact: bool = False,
+    compile: bool = False,
+) -> Step:
+    """Make a training step's forward and backward stay within `budget`.
+
+    A function is wrapped. A module or a trainer is changed in place and returned. A call raises
+    `BudgetError` if the budget cannot be met.
+
+    Args:
+        step: The forward, with or without the loss, or a trainer of Transformers, TRL or Lightning.
+        budget: Bytes, a size such as `"2GiB"`, a share such as `"25%"` of the peak with nothing
+            recomputed, `"min"` for the least peak with eager's exact results, or `"auto"` for
+            the free memory. With none, the least peak within one extra forward.
+        strategy: `"checkpoints"` uses Feng and Huang's solver instead of the default search.
+        exact: Never run operators in slices, which changes the order of sums.
+        compile: Trace with Dynamo and fuse kernels with Inductor, which changes rounding.
+    """
+    if isinstance(step, type):
+        raise TypeError(f"fit takes a module, not its class: write fit({step.__name__}(...))")
+    place = trainers.step_of(step)
+    if place is None and not callable(step):
+        kind = type(step).__name__
+        raise TypeError(f"fit takes a function, a module or a trainer, not a {kind}")
+    settings = Settings(Budget.parse(budget), strategy, exact, compile)
+    if place is not None:
+        _fit_method(place.owner, place.method, settings).models = place.models
+    elif isinstance(step, nn.Module):
+        _fit_method(step, "forward", settings)
+        bypass.watch(step)
+    else:
+        function = cast(Callable[..., Any], step)
+        return cast(
+            Step, Fitted(function.step if isinstance(function, Fitted) else function, settings)
+        )
+    return step
+
+
+def _fit_method(owner: object, name: str, settings: Settings) -> Fitted:
+    method = getattr(owner, name)
+    fitted = Fitted(method.step if isinstance(method, Fitted) else method, settings)
+    setattr(owner, name, fitted)
+    return fitted
+
+
+def plan_of(step: object) -> Plan:
+    """The plan of the latest call of what `fit` returned, or of what `within` gave.
+
+    A wrapper such as DDP stands for what it holds.
+    """
+    found = [step] if isinstance(step, Run) else _outermost_fitted(step)
+    if len(found) != 1:
+        holds = f", and this module holds {len(found)} of those" if found else ""
+        raise TypeError(f"plan_of takes what lowwater.fit returned{holds}")
+    plan = found[0].plan
+    if plan is None:
+        raise ValueError("the step has no plan yet: call it once, with gradients enabled")
+    return plan
+
+
+def _outermost_fitted(step: Any) -> list[Fitted]:
+    if place := trainers.step_of(step):
+        step = getattr(place.owner, place.method)
+    function = step.forward if isinstance(step, nn.Module) else step
+    function = getattr(function, "__func__", function)
+    # Trainers wrap `forward` again, for autocast.
+    function = inspect.unwrap(function, stop=lambda wrapper: isinstance(wrapper, Fitted))
+    if isinstance(function, Fitted):
+        return [function]
+    children = step.children() if isinstance(step, nn.Module) else ()
+    return [fitted for child in children for fitted in _outermost_fitted(child)]

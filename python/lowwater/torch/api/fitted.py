@@ -1,0 +1,113 @@
+"""The callable that stands in for the user's step."""
+
+import functools
+import pkgutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType, MethodType
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from lowwater.plan import Plan
+from lowwater.torch import compat
+from lowwater.torch.planning.courses import Courses
+from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.settings import Settings
+from lowwater.torch.recording import scope
+from lowwater.torch.recording.scope import Scope
+from lowwater.torch.trace import CPU
+
+if TYPE_CHECKING:
+    from lowwater.torch.tracing.compiled import Compiled
+
+
+class Fitted:
+    """Calls `step` under a budget. A copy or a pickle keeps the budget and plans anew."""
+
+    def __init__(self, step: Callable[..., Any], settings: Settings) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self.step = step
+        self.models: Callable[[], list[nn.Module]] = list
+        """Gives the modules that the step uses, if they are not among its arguments."""
+        self._courses = Courses(settings, Limit(settings.budget))
+        self._compiled: Compiled | None = None
+        self._latest: Callable[[], Plan | None] = lambda: None
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._latest()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or compat.is_being_traced() or _is_inside_a_budget():
+            return self.step(*args, **kwargs)
+        # A `torch.compile` around the training loop is kept out, if there can be one.
+        call = _call_without_dynamo if "torch._dynamo" in sys.modules else Fitted._call
+        return call(self, args, kwargs)
+
+    def __get__(self, instance: object, _owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it from a module's `forward`."""
+        return self.step.__code__
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Pickle looks functions and methods up by name, and would find this wrapper instead.
+        owner, settings = getattr(self.step, "__self__", None), self._courses.settings
+        if isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
+            function = cast(MethodType, self.step).__func__
+            own = None if function is type(owner).forward else function
+            return _refit_forward, (owner, settings, own)
+        name: str = getattr(self, "__qualname__", "")
+        with suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
+                return name
+        return Fitted, (self.step, settings)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = (getattr(self.step, "__self__", None), *args, *kwargs.values(), *self.models())
+        models = [arg for arg in given if isinstance(arg, nn.Module)]
+        devices = (arg.device for arg in given if isinstance(arg, Tensor) and arg.is_cuda)
+        recording = Scope(self._courses, models, next(devices, CPU))
+        recording.open()
+        try:
+            if self._courses.settings.compile:
+                result, plan = self._compiled_route().call(recording, args, kwargs)
+            else:
+                result, plan = self.step(*args, **kwargs), recording.outcome.plan
+        except BaseException as error:
+            recording.close(error=error)
+            raise
+        recording.close(result)
+        self._latest = plan
+        return result
+
+    def _compiled_route(self) -> "Compiled":
+        if self._compiled is None:
+            # Importing Dynamo takes a second.
+            from lowwater.torch.tracing.compiled import Compiled
+
+            self._compiled = Compiled(self.step, self._courses.settings, self._courses.limit)
+        return self._compiled
+
+
+_call_without_dynamo = compat.without_dynamo(Fitted._call)
+
+
+def _is_inside_a_budget() -> bool:
+    """The outer of two budgets holds."""
+    return scope.is_open()
+
+
+# Dynamo may be tracing the outer step, and is to take the answer as it is.
+compat.mark_constant_result(_is_inside_a_budget)
+
+
+def _refit_forward(
+    module: nn.Module, settings: Settings, function: Callable[..., Any] | None = None
+) -> Fitted:
+    return Fitted(MethodType(function or type(module).forward, module), settings)

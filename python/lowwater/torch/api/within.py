@@ -1,0 +1,65 @@
+"""`within`: one budget for all the forwards and backwards in a block."""
+
+import sys
+import threading
+from typing import Literal
+
+from cachetools import LRUCache
+
+from lowwater.plan import Plan
+from lowwater.torch.planning.budget import Budget
+from lowwater.torch.planning.courses import Courses
+from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.settings import Settings
+from lowwater.torch.recording import scope
+from lowwater.torch.recording.decisions import Outcome
+from lowwater.torch.recording.scope import Scope
+from lowwater.torch.trace import CPU
+
+_by_line: LRUCache[object, Courses] = LRUCache(16)
+"""A loop enters a new `within` at every step, so what is learnt is kept by the user's line."""
+_finding = threading.Lock()
+
+
+class Run:
+    """A context manager, which may be entered again. `plan_of` takes it."""
+
+    def __init__(self, courses: Courses) -> None:
+        self._courses = courses
+        self._scopes: list[Scope | None] = []
+        self._outcome: Outcome | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._outcome and self._outcome.plan()
+
+    def __enter__(self) -> "Run":
+        # The outer of two budgets holds.
+        opened = None if scope.is_open() else Scope(self._courses, (), CPU)
+        self._scopes.append(opened)
+        if opened is not None:
+            self._outcome = opened.outcome
+            opened.open()
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if opened := self._scopes.pop():
+            opened.close(error=error)
+
+
+def within(
+    budget: int | float | str | None = None,
+    *,
+    strategy: Literal["search", "checkpoints"] = "search",
+    exact: bool = False,
+) -> Run:
+    """Give one budget to every forward and backward inside a `with` block.
+
+    The arguments are those of `fit`. An optimizer's step inside the block is outside the budget.
+    """
+    settings, caller = Settings(Budget.parse(budget), strategy, exact), sys._getframe(1)
+    key = (caller.f_code, caller.f_lineno, settings)
+    with _finding:
+        if key not in _by_line:
+            _by_line[key] = Courses(settings, Limit(settings.budget))
+        return Run(_by_line[key])

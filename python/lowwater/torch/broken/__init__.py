@@ -1,1 +1,0 @@
-"""Keeps one budget over a step that Dynamo cuts into several graphs."""

@@ -1,0 +1,221 @@
+"""Every private name of torch that Lowwater uses, for torch 2.11 to 2.16, is in this package.
+
+This file has those of tensors, operators, autograd and the profiler.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+from torch.utils._pytree import tree_leaves
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "is_traceable_wrapper_subclass",
+    "tree_leaves",
+]
+
+aten: Any = torch.ops.aten
+_C: Any = torch._C
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+Node = Any
+"""A node of the autograd graph."""
+
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+without_autocast: Callable[[], AbstractContextManager[Any]] = _C._DisableAutocast
+without_torch_function: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+is_graph_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+running_node: Callable[[], Node] = _C._current_autograd_node
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
+push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
+pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+are_saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+without_subclasses: Callable[[], AbstractContextManager[Any]] = _C._DisableTorchDispatch
+no_torch_function: Any = _C._disabled_torch_function_impl
+is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+storage_use_count: Callable[[int], int] = _C._storage_Use_Count
+set_frame_hook: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
+make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
+without_dynamo: Callable[[Any], Any] = torch._disable_dynamo
+is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+# Tensors and operators
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def references(tensor: torch.Tensor) -> int:
+    return int(tensor._use_count())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What `tensor` is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return tensor._indices(), tensor._values()
+
+
+def version_watcher(wrapper: torch.Tensor) -> torch.Tensor:
+    """A tensor with a wrapper subclass's version counter, and none of what it wraps."""
+    with without_subclasses(), without_torch_function():
+        watcher: torch.Tensor = make_subclass(torch.Tensor, wrapper)
+    return watcher
+
+
+def mark_constant_result(function: Any) -> None:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True
+
+
+def kernel(op: OpOverload) -> Callable[..., Any]:
+    """What calling `op` calls."""
+    found: Callable[..., Any] = op._op
+    return found
+
+
+def is_being_traced() -> bool:
+    """Whether an exporter is recording the model, and not running it."""
+    return bool(torch.compiler.is_exporting() or is_fx_symbolic_tracing())
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """Its value when it was traced, or 1 if it had none. Unlike `int`, this adds no guard."""
+    if isinstance(size, int):
+        return size
+    return 1 if size.node.hint is None else int(size.node.hint)
+
+
+def is_inlined_wrapper(target: Any) -> bool:
+    """Whether `target(body, *args)` only asks for recomputation, which the plan decides."""
+    return getattr(target, "__name__", "") == "tag_activation_checkpoint"
+
+
+# The autograd graph
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_layouts(node: Node) -> list[tuple[tuple[int, ...], torch.dtype, torch.device]]:
+    """The shape, type and device of each gradient that `node` takes."""
+    return [(tuple(m.shape), m.dtype, m.device) for m in node._input_metadata]
+
+
+@cache
+def start_autograd() -> None:
+    """Started under a fake mode, autograd makes a thread for each of its make-believe devices."""
+    with without_dispatch_modes(), torch.enable_grad():
+        nothing = torch.empty(0, requires_grad=True, device="cpu")
+        nothing.view(0).backward(nothing.detach())
+
+
+@cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_tensors(node: Node) -> list[Any]:
+    """What a node saved: tensors, or whatever a pack hook made of them."""
+    saved = (getattr(node, name) for name in _saved_names(type(node)))
+    found = (one for some in saved for one in (some if isinstance(some, tuple) else [some]))
+    return [one.data for one in found if one is not None]
+
+
+def has_accumulation_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._post_accumulate_grad_hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    before = _C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(before)
+
+
+def innermost_pack_hook() -> Any:
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
+# Dispatch modes
+
+
+def innermost_mode() -> Any:
+    depth = _C._len_torch_dispatch_stack()
+    return _C._get_dispatch_stack_at(depth - 1) if depth else None
+
+
+def pop_mode() -> None:
+    _C._pop_torch_dispatch_stack(None)
+
+
+def wrapper_tensor(
+    kind: Any, shape: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """An instance of a subclass that has no memory. C++ code that asks for some gets an error."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        kind, shape, stride, offset, dtype=dtype, device=device
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+# Measuring
+
+
+def allocations(work: Callable[[], object], device: torch.device) -> list[int]:
+    """The size of each allocation (positive) and free (negative) that `work` makes on `device`.
+
+    The legacy profiler prints nothing and sees one thread, so a thread of our own can use it
+    while the user profiles theirs.
+    """
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        work()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    events = [e for thread in threads for e in thread if e.kind() == "memory_alloc"]
+    return [e.cpu_memory_usage() if device.type == "cpu" else e.cuda_memory_usage() for e in events]

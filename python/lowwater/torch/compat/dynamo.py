@@ -1,0 +1,137 @@
+"""Dynamo's settings, patches and records."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._dynamo
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._dynamo import convert_frame, trace_rules
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
+from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+compile_lock: AbstractContextManager[Any] = convert_frame.compile_lock
+"""Dynamo holds it while it traces, which one thread may do at a time."""
+
+_CONTAINERS = {
+    module.forward.__code__
+    for module in (
+        torch.nn.Sequential,
+        torch.nn.TransformerEncoder,
+        torch.nn.TransformerEncoderLayer,
+        torch.nn.TransformerDecoder,
+        torch.nn.TransformerDecoderLayer,
+    )
+}
+_is_skipped = trace_rules.check
+
+
+def _is_skipped_unless_container(code: Any, *args: Any, **kwargs: Any) -> bool:
+    is_container = isinstance(code, CodeType) and code in _CONTAINERS
+    return not is_container and _is_skipped(code, *args, **kwargs)
+
+
+def reconsider_containers() -> None:
+    """Once Dynamo gives up on one `Sequential`, it skips them all, since they share their code."""
+    for code in _CONTAINERS:
+        set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.DEFAULT, _FrameAction.DEFAULT))
+
+
+class _Patches:
+    """They are global, so they stay from the first thread's entry to the last one's exit."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._applied = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                for change in self._changes():
+                    self._applied.enter_context(change)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._applied.close()
+
+    @staticmethod
+    def _changes() -> Iterator[AbstractContextManager[Any]]:
+        # It starts no graph in torch's own modules, so the blocks of a broken loop would be eager.
+        yield patch.object(trace_rules, "check", _is_skipped_unless_container)
+        # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
+        yield patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False)
+        # It would spell `addcdiv` as three operators, which round differently.
+        handlers = TorchInGraphFunctionVariable._get_handlers()
+        yield patch.dict(handlers, {torch.addcdiv: lambda *_, **__: None})
+        # At `.item()` it advises a setting that we turn off.
+        yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
+        # It logs a traceback through torch before it raises the same error.
+        yield patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+
+
+patches = _Patches()
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+
+
+def settings() -> AbstractContextManager[Any]:
+    once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
+    config: Any = torch._dynamo.config
+    # They round `addcmul_`, `lerp_` and their kin differently. Early versions have no switch.
+    rewrites = {name: False for name in ["enable_dynamo_decompositions"] if hasattr(config, name)}
+    patched: AbstractContextManager[Any] = config.patch(
+        **rewrites,
+        # Past its limit Dynamo runs a frame eagerly, and a broken loop has a frame for each layer.
+        recompile_limit=1 << 20,
+        accumulated_recompile_limit=1 << 20,
+        specialize_float=False,
+        skip_nnmodule_hook_guards=False,
+        capture_scalar_outputs=False,
+        capture_dynamic_output_shape_ops=False,
+        optimize_ddp=False,
+        # It would draw NumPy's random numbers from torch's generator.
+        use_numpy_random_stream=True,
+        # Transformers adds these to `logging`, and one sits between its logits and their loss.
+        ignore_logging_functions=config.ignore_logging_functions | once - {None},
+    )
+    return patched
+
+
+@contextmanager
+def last_size_varies(tensor: torch.Tensor) -> Iterator[None]:
+    """A hint to Dynamo, which leaves no mark on the user's tensor afterwards."""
+    before = set(vars(tensor))
+    torch._dynamo.maybe_mark_dynamic(tensor, tensor.dim() - 1)
+    try:
+        yield
+    finally:
+        for mark in vars(tensor).keys() - before:
+            delattr(tensor, mark)
+
+
+def compiling_code() -> Any:
+    """The code object whose frame Dynamo is compiling."""
+    return InstructionTranslator.current_tx().f_code
+
+
+def is_wrapped_float(placeholder: torch.fx.Node) -> bool:
+    """Dynamo passes a Python float that it has seen change as a tensor, and calls `item`."""
+    argument = placeholder.meta.get("grapharg")
+    return argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor
+
+
+def ends_at_a_break(graph: torch.fx.GraphModule) -> bool:
+    why: Any = graph.compile_subgraph_reason
+    return bool(why.graph_break)

@@ -1,0 +1,1 @@
+"""Segments an fx graph."""

@@ -1,1 +1,0 @@
-"""Turns a trace into the planner's graph, with costs and measured workspaces."""

@@ -1,0 +1,1 @@
+"""From a step to a checked plan: budgets, graphs and the search."""

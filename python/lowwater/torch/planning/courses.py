@@ -1,0 +1,179 @@
+"""The courses that a fitted step has taken, and their plans."""
+
+import threading
+from dataclasses import dataclass
+
+from lowwater import _core
+from lowwater.errors import BudgetError
+from lowwater.plan import Checkpoint, Plan, Reach, show_bytes
+from lowwater.torch.planning.budget import CALLERS_SCALARS
+from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, checkpoints_of, search
+from lowwater.torch.planning.settings import Settings
+
+NEVER = 2**64 - 1
+"""A width that no tensor exceeds."""
+
+_KEPT = 24
+# Which results are deferred depends on the budget, so a step in slices may need a little more
+# at its least budget than it seemed to under a smaller one.
+_SLICING_MARGIN = 1.125
+# Tensors that the user's code names are worth a word if they are this share of the peak.
+_NAMED_SHARE = 0.125
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """How a step used slices."""
+
+    is_used: bool = False
+    lifted_bytes: int = NEVER
+    """Its backward makes saved values that are wider than this piece by piece."""
+    repeated_flops: int = 0
+    whole_bytes: int = 0
+    """What its widest chain would have held whole."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    lowered: _core.Lowered
+    outcome: "_core.Planned"
+    guide: _core.Guide
+    checkpoints: tuple[Checkpoint, ...]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.outcome["peak_bytes"]
+
+    @property
+    def peak_cause(self) -> str:
+        op = self.outcome["peak_op"]
+        return "the step's start" if op is None else self.lowered.describe(op)
+
+
+@dataclass(eq=False)
+class Known:
+    """A course, foreseen or measured."""
+
+    course: _core.Course
+    needs: _core.Needs
+    budget: int | None
+    """With none, the plan sets it."""
+    largest_weight: int
+    slicing: Slicing
+    sightings: int = 0
+    """How often a step has run all of it."""
+    revisions: int = 0
+    planned: Planned | None = None
+
+    @property
+    def plain_bytes(self) -> int:
+        return self.needs.plain + CALLERS_SCALARS
+
+    def growth_to(self, needs: _core.Needs, largest_weight: int) -> float:
+        """How many times larger another step is, to judge by its forward."""
+        ours = (self.needs.largest, self.needs.lean_forward, self.largest_weight)
+        theirs = (needs.largest, needs.lean_forward, largest_weight)
+        return max(b / max(a, 1) for a, b in zip(ours, theirs, strict=True))
+
+
+class Courses:
+    """What one fitted step has learnt. Hold `lock` to use it, since threads may share the step."""
+
+    def __init__(self, settings: Settings, limit: Limit) -> None:
+        self.settings, self.limit = settings, limit
+        self.lock = threading.RLock()
+        self.sightings = _core.Sightings()
+        self.recent: list[Known] = []
+        """The latest first."""
+        self.trusts_beginnings = True
+        """Whether a step that began as the last one did has always gone on so."""
+
+    def remember(self, known: Known, instead_of: Known | None = None) -> None:
+        others = (k for k in self.recent if k is not known and k is not instead_of)
+        self.recent = [known, *others]
+        if len(self.recent) > _KEPT:
+            # The largest vouches for all smaller ones, and a plan took time to find.
+            largest = max(self.recent, key=lambda k: k.needs.online)
+            spare = [k for k in self.recent[_KEPT // 2 :] if k is not largest]
+            self.recent.remove(min(reversed(spare), key=lambda k: k.planned is not None))
+
+    def guides(self) -> list[_core.Guide]:
+        """A course that has come up twice is worth a plan, if anything must be dropped."""
+        for known in self.recent:
+            if known.sightings > 1 and self.wants_plan(known):
+                self.plan(known)
+        return [known.planned.guide for known in self.recent if known.planned]
+
+    def wants_plan(self, known: Known) -> bool:
+        return known.planned is None and known.plain_bytes > (known.budget or 0)
+
+    def plan(self, known: Known, *, thoroughly: bool = False) -> Planned:
+        """The cheapest plan found within its budget, or else the lowest."""
+        if known.planned is None or thoroughly:
+            known.planned = self._search(known, thoroughly)
+        return known.planned
+
+    def _search(self, known: Known, thoroughly: bool) -> Planned:
+        lowered, course = known.course.lower(CALLERS_SCALARS), known.course
+        checkpoints: tuple[Checkpoint, ...] = ()
+        if self.settings.strategy == "checkpoints":
+            bare = course.lower_bare()
+            solved = search(bare.graph, strategy="checkpoints")
+            guide, checkpoints = bare.guide(solved["schedule"]), checkpoints_of(bare.graph, solved)
+            is_proved = False
+        else:
+            planned = [] if thoroughly else [k for k in self.recent if k.planned]
+            like = next((k.planned for k in planned if course.resembles(k.course)), None)
+            effort = SEEDED_EFFORT if like else QUICK_EFFORT if planned else 1.0
+            found = search(
+                lowered.graph,
+                budget=known.budget,
+                least=known.budget is None and self.limit.is_least,
+                known=like and lowered.schedule(like.guide),
+                effort=effort,
+            )
+            guide, is_proved = lowered.guide(found["schedule"]), found["proved"]
+        # The checker judges the very schedule that the guide runs.
+        schedule = lowered.schedule(guide)
+        outcome = _core.plan(lowered.graph, budget=NEVER, known=schedule, reuse=True)
+        return Planned(lowered, outcome | {"proved": is_proved}, guide, checkpoints)
+
+    def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
+        planned = self.plan(known)
+        least = max(planned.peak_bytes, measured + CALLERS_SCALARS)
+        least = int(least * _SLICING_MARGIN) if known.slicing.is_used else least
+        cause = planned.peak_cause
+        idle = planned.lowered.idle(planned.outcome["peak_op"] or 0)
+        if idle is not None and idle[0] >= _NAMED_SHARE * least:
+            cause += (
+                f". Your code then still names {show_bytes(idle[0])} of tensors, such as {idle[1]},"
+                " and they cannot be dropped: let go of them, or try compile=True"
+            )
+        return self.limit.refusal(budget, least, cause, planned.outcome["proved"])
+
+    def report(self, known: Known, budget: int, measured: int, graphs: int) -> Plan:
+        planned, slicing = self.plan(known), known.slicing
+        graph, outcome = planned.lowered.graph, planned.outcome
+        peak = max(min(planned.peak_bytes, budget), measured)
+        sliced_flops = slicing.repeated_flops / max(known.course.flops, 1)
+        return Plan(
+            peak_bytes=peak,
+            budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,
+            plain_peak_bytes=max(outcome["plain_peak_bytes"], slicing.whole_bytes),
+            floor_bytes=max(outcome["floor_bytes"], slicing.whole_bytes),
+            extra_flops=outcome["added_flops"] + sliced_flops,
+            extra_cost=outcome["added_cost"] + sliced_flops,
+            split=slicing.is_used,
+            graphs=graphs,
+            checkpoints=planned.checkpoints,
+            peak_cause=planned.peak_cause,
+            graph=graph,
+            plan_json=outcome["plan_json"],
+            unplanned=graph,
+            backward_phase=1,
+            # A larger budget might be met with coarser slices or with none, at another cost.
+            reach=Reach(graph, most_bytes=budget if slicing.is_used else None),
+            notes=(),
+            measured_bytes=measured,
+        )

@@ -1,0 +1,45 @@
+"""A fitted step's budget in bytes, which for some kinds is known only once the step is seen."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lowwater.errors import BudgetError
+from lowwater.plan import show_bytes
+from lowwater.torch.planning import budget as budgets
+from lowwater.torch.planning.budget import Budget
+
+
+class Limit:
+    def __init__(self, budget: Budget) -> None:
+        self.bytes = int(budget.amount) if budget.kind == "bytes" else None
+        """The budget, if it does not depend on the graph."""
+        self.granted = 0
+        """The largest budget that a step has run under."""
+        self.share = budget.amount / 100 if budget.kind == "percent" else 0.0
+        self.is_automatic = budget.kind == "auto"
+        self.is_least = budget.kind == "min"
+        self.is_lowest = budget.kind in ("min", "one forward")
+
+    def observe(self, device: torch.device, trained: Iterable[Tensor]) -> None:
+        """Settle an automatic budget, the first time that the weights are known."""
+        if self.is_automatic and self.bytes is None:
+            self.bytes = budgets.automatic_bytes(device, trained)
+
+    def for_peak(self, plain_peak: int) -> int:
+        return int(plain_peak * self.share) if self.bytes is None else self.bytes
+
+    def grant(self, budget: int) -> int:
+        self.granted = max(self.granted, budget)
+        return budget
+
+    @staticmethod
+    def refusal(budget: int, least: int, culprit: str, is_proved: bool) -> BudgetError:
+        verdict = "The step cannot fit in" if is_proved else "No plan was found within"
+        rounded = f" ({show_bytes(least)})" if least >= 2**20 else ""
+        return BudgetError(
+            f"{verdict} {show_bytes(budget)}. The least budget that works is {least} bytes"
+            f"{rounded}, set by {culprit}.",
+            least,
+        )

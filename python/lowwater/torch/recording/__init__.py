@@ -1,0 +1,1 @@
+"""The default route, which records a step as it runs."""

@@ -1,0 +1,84 @@
+"""The parts of torch that the recorder, which is written in Rust, calls by these names."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lowwater.torch import compat
+from lowwater.torch.kernels import devices, subclasses
+from lowwater.torch.recording.descriptions import describe
+from lowwater.torch.running.heap import heap
+from lowwater.torch.trace import CPU
+
+__all__ = ["describe"]
+
+tensor_type = Tensor
+parameter_type = torch.nn.Parameter
+fake_type = compat.FakeTensor
+alias = compat.make_subclass
+"""Takes a type and a tensor. It is `detach`, unseen by any mode."""
+storage_use_count = compat.storage_use_count
+is_outside_function = compat.is_forward_grad_enabled
+"""An `autograd.Function` turns forward-mode gradients off while its forward runs."""
+set_frame_hook = compat.set_frame_hook
+tend_heap = heap.note
+
+Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+
+
+def window(
+    storage: UntypedStorage, skipped: int, layout: Layout, is_conjugated: bool, is_negated: bool
+) -> Tensor:
+    """A tensor on `storage`, which lacks the first `skipped` bytes of the one that it lay on."""
+    dtype, offset, shape, stride = layout
+    start = max(offset - skipped // dtype.itemsize, 0)
+    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, start, shape, stride)
+    tensor = tensor.conj() if is_conjugated else tensor
+    return compat.negated_view(tensor) if is_negated else tensor
+
+
+def _bytes_of(storage: UntypedStorage, start: int, stop: int) -> Tensor:
+    return window(storage, 0, (torch.uint8, start, (stop - start,), (1,)), False, False)
+
+
+def copy_bytes(storage: UntypedStorage, start: int, stop: int) -> UntypedStorage:
+    with compat.without_dispatch_modes():
+        return _bytes_of(storage, start, stop).clone().untyped_storage()
+
+
+def zero_bytes(count: int, device: torch.device | None) -> UntypedStorage:
+    return torch.zeros(count, dtype=torch.uint8, device=device or CPU).untyped_storage()
+
+
+def checksum(storage: UntypedStorage, start: int, stop: int) -> int:
+    """Of bytes that the host cannot read."""
+    with compat.without_dispatch_modes():
+        words = _bytes_of(storage, start, stop - (stop - start) % 8).view(torch.int64)
+        return int(words.sum()) % 2**64
+
+
+def as_recorded() -> ExitStack:
+    """Until it is closed, autocast and torch-function modes are off. They have had their say."""
+    guards = ExitStack()
+    guards.enter_context(compat.without_autocast())
+    guards.enter_context(compat.without_torch_function())
+    return guards
+
+
+def addresses(tensor: Tensor) -> list[int]:
+    """Where the storages of a tensor of any kind begin."""
+    if tensor.is_sparse:
+        return [address for part in compat.sparse_parts(tensor) for address in addresses(part)]
+    parts = (part for part in subclasses.unwrap(tensor) if part.layout == torch.strided)
+    return [part.untyped_storage().data_ptr() for part in parts]
+
+
+def running_sequence_number() -> int | None:
+    node: Any = compat.running_node()
+    return None if node is None else compat.sequence_number(node)
+
+
+def free_bytes() -> int:
+    return devices.free_bytes(CPU)

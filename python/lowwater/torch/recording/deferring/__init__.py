@@ -1,0 +1,1 @@
+"""Wide results that are made only piece by piece."""

@@ -1,0 +1,105 @@
+"""What the recorder must know of each operator. It asks once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lowwater.torch import compat
+from lowwater.torch.compat import OpOverload, aten
+from lowwater.torch.kernels import costs, operators
+from lowwater.torch.running import draws
+
+Start = Callable[[Sequence[Any], dict[str, Any] | None], tuple[Any, Callable[..., Any] | None]]
+
+_UNWRITTEN = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_permuted,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
+_GATHERING = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.take}
+_RESIZING = {aten.resize_, aten.resize_as_}
+_WIDENING = {
+    aten.addmm.default,
+    aten.baddbmm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten.mm.default,
+    aten.div.Scalar,
+    aten.new_zeros.default,
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    kernel: Callable[..., Any]
+    start: Start | None = None
+    """Makes the first run instead, and also returns a kernel that repeats it."""
+    flops: Callable[..., tuple[int, int]] | None = None
+    """Takes the arguments, keywords and result. Gives the call's FLOPs, and its backward's."""
+    written: tuple[tuple[int, str], ...] = ()
+    """The position and name of each argument that it changes."""
+    statistics_switch: int | None = None
+    """If those are running statistics, the position of an argument without which they stay."""
+    is_higher_order: bool = False
+    is_ignored: bool = False
+    """It makes no storage, and writes to none."""
+    is_repeatable: bool = True
+    is_random: bool = False
+    leaves_unwritten: bool = False
+    gathers: bool = False
+    """It may read only a small part of an operand."""
+    may_widen: bool = False
+    """Its result may be much larger than its operands, and can be made in pieces."""
+
+
+def describe(op: Any) -> Description:
+    if not isinstance(op, OpOverload):
+        return Description(str(op), op, is_higher_order=True)
+    packet, names = op.overloadpacket, [a.name for a in compat.schema(op).arguments]
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    is_metadata = torch.Tag.inplace_view in op.tags or packet is aten.set_
+    written = names[:1] if packet in _RESIZING else operators.mutable_arguments(op)
+    switch = None
+    if operators.keeps_statistics(op):
+        # One that has no such switch always updates them.
+        switch = names.index("training" if "training" in names else "momentum")
+    return Description(
+        name=str(op).removesuffix(".default"),
+        kernel=compat.kernel(op),
+        start=partial(draws.draw_repeatably, op) if is_random else _start_of(op),
+        flops=partial(costs.flops_both_ways, op) if costs.has_flops(op) else None,
+        written=tuple((names.index(name), name) for name in written),
+        statistics_switch=switch,
+        is_ignored=packet not in _RESIZING
+        and (op.is_view or is_metadata or op.namespace in ("prim", "profiler")),
+        # Any other library's operator may have effects, or be the user's own Python.
+        is_repeatable=op.namespace in ("aten", "prims") and packet not in _RESIZING,
+        is_random=is_random,
+        leaves_unwritten=packet in _UNWRITTEN,
+        gathers=packet in _GATHERING,
+        may_widen=op in _WIDENING,
+    )
+
+
+def _start_of(op: OpOverload) -> Start | None:
+    return partial(_in_this_grad_mode, op) if op.overloadpacket is aten.mkldnn_rnn_layer else None
+
+
+def _in_this_grad_mode(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None
+) -> tuple[Any, Callable[..., Any]]:
+    """oneDNN's LSTM keeps what its backward needs only while gradients are enabled."""
+    is_enabled = torch.is_grad_enabled()
+
+    def repeat(*args: Any, **kwargs: Any) -> Any:
+        with torch.set_grad_enabled(is_enabled):
+            return op(*args, **kwargs)
+
+    return op(*args, **kwargs or {}), repeat

@@ -1,0 +1,172 @@
+"""The stretch of the user's code that one budget covers."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowwater import _core
+from lowwater.errors import BudgetError, CaptureError
+from lowwater.torch import compat
+from lowwater.torch.planning.courses import Courses
+from lowwater.torch.recording import bindings, gauges, interception
+from lowwater.torch.recording.decisions import Outcome
+from lowwater.torch.recording.rehearsal import Seed
+from lowwater.torch.recording.step import Step
+from lowwater.torch.running.heap import heap
+
+_opened = 0
+
+
+def is_open() -> bool:
+    return interception.thread.scope is not None
+
+
+def opened() -> int:
+    """How many scopes the process has had."""
+    return _opened
+
+
+@dataclass
+class _Context:
+    account: _core.Account
+    courses: Courses
+    models: Sequence[nn.Module]
+    outcome: Outcome
+    gauge: gauges.Gauge | None = None
+
+
+class Scope:
+    """Records from `open` to `close`. Each backward that frees all that was saved ends a step."""
+
+    def __init__(self, courses: Courses, models: Sequence[nn.Module], device: torch.device) -> None:
+        _connect()
+        account = _core.Account()
+        self.outcome = Outcome(courses, account)
+        self._context = _Context(account, courses, models, self.outcome)
+        self.step = Step(self._context)
+        if device.type != "cpu":
+            self.step.move_to(device)
+        self._is_pushed = self._has_hooks = self._has_run_backward = False
+
+    def open(self) -> None:
+        global _opened
+        _opened += 1
+        heap.start_step()
+        interception.while_open.__enter__()
+        interception.thread.scope = self
+        self._push()
+        self.resume()
+
+    def close(self, result: Any = None, error: BaseException | None = None) -> None:
+        """Raises `BudgetError` if the step, or the backward that is to come, does not fit."""
+        interception.thread.scope, step, is_cancelled = None, self.step, not self._is_pushed
+        interception.while_open.__exit__()
+        self._pop()
+        try:
+            if error is None and not is_cancelled and (step.saved or not self._has_run_backward):
+                step.end_forward(result)
+            else:
+                step.is_recording = False
+                step.close()
+        except RuntimeError as failure:
+            error = failure
+            raise
+        finally:
+            self._context.account.leave()
+            if isinstance(error, BudgetError) or step.was_refused:
+                step.roll_back()
+            if error is not None and step.was_refused:
+                raise step.decisions.out_of_memory() from error
+
+    def pause(self) -> None:
+        self.step.is_recording = False
+        self._context.account.leave()
+
+    def resume(self) -> None:
+        self.step.is_recording = True
+        self._context.account.enter(True)
+
+    def cancel(self) -> None:
+        """Another route takes the step over."""
+        self.pause()
+        self._pop()
+
+    def _push(self) -> None:
+        compat.push_mode(self.step)
+        self._is_pushed, self._has_hooks = True, compat.are_saved_tensor_hooks_allowed()
+        if self._has_hooks:
+            compat.push_saved_tensor_hooks(self.step.pack, _core.unpack)
+
+    def _pop(self) -> None:
+        if self._is_pushed:
+            self._is_pushed = False
+            compat.pop_mode()
+            if self._has_hooks:
+                compat.pop_saved_tensor_hooks()
+
+    def _is_innermost(self) -> bool:
+        is_packing = not self._has_hooks or compat.innermost_pack_hook() == self.step.pack
+        return is_packing and compat.innermost_mode() is self.step
+
+    def run_backward(self, seeds: Sequence[Seed], run: Callable[[], Any]) -> Any:
+        """The backward is counted and not recorded."""
+        step, is_lifted = self.step, self._is_innermost()
+        step.is_recording = False
+        if is_lifted:
+            self._pop()
+        try:
+            step.begin_own_backward(seeds)
+            gradients = run()
+            step.end_backward()
+        finally:
+            step.slicer.forget_backward()
+            step.leave_backward()
+            self._has_run_backward = True
+            if is_lifted and step.saved == step.slicer.outliving:
+                step.close()
+                self.step = Step(self._context)
+            if is_lifted:
+                self._push()
+            self.step.is_recording = True
+        return gradients
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Our own work inside the step is neither recorded nor counted."""
+        self.pause()
+        try:
+            with self.without_hooks(), compat.without_dispatch_modes():
+                yield
+        finally:
+            self.resume()
+
+    @contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        is_lifted = self._has_hooks and compat.innermost_pack_hook() == self.step.pack
+        if is_lifted:
+            compat.pop_saved_tensor_hooks()
+        try:
+            yield
+        finally:
+            if is_lifted:
+                compat.push_saved_tensor_hooks(self.step.pack, _core.unpack)
+
+
+@cache
+def _connect() -> None:
+    """What these install stays for the life of the process, and does nothing outside a scope."""
+    library = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
+    try:
+        _core.count_allocations(Path(torch.__file__).parent / "lib" / library)
+    except RuntimeError as error:
+        raise CaptureError(f"cannot count what torch allocates: {error}") from error
+    _core.connect_torch(bindings)
+    heap.respect_cap()
+    interception.watch_optimizers()

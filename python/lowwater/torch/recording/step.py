@@ -1,0 +1,201 @@
+"""One recorded step: a forward, and the backwards that follow from it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lowwater import _core
+from lowwater.torch import compat
+from lowwater.torch.kernels import costs
+from lowwater.torch.planning.courses import Courses
+from lowwater.torch.recording import backward_graph, gauges
+from lowwater.torch.recording.decisions import Decisions, Outcome
+from lowwater.torch.recording.deferring.slicer import Slicer, StandIn
+from lowwater.torch.recording.journal import Journal
+from lowwater.torch.recording.origins import ModuleNames
+from lowwater.torch.recording.packing import SavedSubclass
+from lowwater.torch.recording.rehearsal import Gradients, Seed
+from lowwater.torch.running.lines import running_line
+from lowwater.torch.trace import CPU, main_device
+
+_waiting: "weakref.WeakSet[Step]" = weakref.WeakSet()
+"""The steps whose forward is over, and whose backward is not."""
+
+
+class Context(Protocol):
+    """What the steps of one scope share."""
+
+    account: _core.Account
+    courses: Courses
+    models: Sequence[nn.Module]
+    outcome: Outcome
+    gauge: gauges.Gauge | None
+
+
+class Step(_core.Recorder, compat.TorchDispatchMode):
+    """Only what autograd saved holds it after its forward, so it goes when its graph does."""
+
+    supports_higher_order_operators = True
+
+    def __new__(cls, context: Context) -> "Step":
+        return super().__new__(cls, context.account, context.courses.sightings, costs.rates_on(CPU))
+
+    def __init__(self, context: Context) -> None:
+        compat.TorchDispatchMode.__init__(self)
+        self._context, self._account = context, context.account
+        self._names = ModuleNames(context.models)
+        self._journal: Journal | None = Journal()
+        self._first_node = compat.next_sequence_number()
+        self._tolerance = 0
+        self.slicer = Slicer(self, context.courses.settings)
+        self.decisions = Decisions(self, context.courses, context.outcome, self._first_node)
+        if context.gauge is not None:
+            self.move_to(context.gauge.device)
+        self.decisions.start(context.models)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    # The recorder calls these.
+
+    def before_change(self, tensor: Tensor) -> None:
+        if self._journal is not None:
+            self._journal.before_change(tensor, self.decisions.is_following)
+
+    def locate(self) -> tuple[str, str]:
+        return self._names.running(), running_line()
+
+    def recognize(self) -> None:
+        self.decisions.recognize()
+
+    def defer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+        return self.slicer.begin_chain(op, args, kwargs or {})
+
+    def lift(self, saved: _core.Saved) -> Tensor | None:
+        return self.slicer.lift(saved)
+
+    def estimate(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> int:
+        return gauges.estimate(op, args, kwargs)
+
+    def move_to(self, device: torch.device) -> None:
+        """The step uses an accelerator, so the budget is about that."""
+        context = self._context
+        if context.gauge is None:
+            self._account.count_only_readings()
+            context.gauge = gauges.Gauge(main_device([device]))
+        self.decisions.device = main_device([device, context.gauge.device])
+        self.set_device(device, context.gauge, costs.rates_on(device))
+        if self._journal is not None:
+            self._journal.add_device(device)
+
+    def pack_subclass(self, tensor: Tensor) -> Any:
+        if isinstance(tensor, StandIn):
+            return self.slicer.save(tensor)
+        if not compat.is_traceable_wrapper_subclass(tensor):
+            return self.save(tensor)
+        # Its nodes may communicate, and ranks need not agree on when to rehearse.
+        self.decisions.can_rehearse = False
+        return SavedSubclass(self, tensor)
+
+    def begin_backward(self, gradients: Gradients | None = None) -> None:
+        """A backward has reached the step from outside. `gradients` are for the running node."""
+        node = compat.running_node()
+        if node is None or self.is_in_backward or self.is_recording:
+            return
+        self._account.enter(False)
+        ending = _Ending(self.end_backward, self._abandon_backward)
+        compat.after_backward(partial(_core.untraced, ending))
+        self._tolerance = 0
+        seeds: list[Seed] = [(node, i, g) for i, g in enumerate(gradients or ()) if g is not None]
+        for gradient in (g for _, _, g in seeds if type(g) is Tensor and g.layout == torch.strided):
+            # It may be the caller's own, and then outlives its use.
+            storage = gradient.untyped_storage()
+            self._account.adopt(storage.data_ptr(), storage.nbytes())
+            self._tolerance += storage.nbytes()
+        self.decisions.resume(seeds)
+        self._enter_backward(self._first_node)
+
+    # The scope calls these.
+
+    def end_forward(self, result: Any) -> None:
+        """Prove that the backward will fit, or raise. `result` is what the step returned."""
+        self.is_recording = False
+        self.seal()
+        returned = backward_graph.differentiable_in(result)
+        scalars = [scalar for ref in self.scalars() if (scalar := ref()) is not None]
+
+        def seeds() -> list[Seed]:
+            roots = backward_graph.likely_roots(returned, scalars, self._first_node)
+            return [(root.grad_fn, root.output_nr, None) for root in roots]
+
+        self.decisions.settle(seeds, may_wait=bool(returned))
+        self._journal = None
+        hook = partial(_core.untraced, _begin_backward, weakref.ref(self))
+        for node in {tensor.grad_fn for tensor in returned}:
+            if node is not None and backward_graph.is_inside(node, self._first_node):
+                node.register_prehook(hook)
+        _waiting.add(self)
+        if not self.saved:
+            self.close()
+
+    def begin_own_backward(self, seeds: Sequence[Seed]) -> None:
+        """The step's own code starts a backward, inside the scope."""
+        self.decisions.settle(lambda: seeds, may_wait=False)
+        self._journal = None
+        self._enter_backward(None)
+
+    def end_backward(self) -> None:
+        self.slicer.end_backward()
+        self.leave_backward()
+        if self.saved == self.slicer.outliving:
+            _waiting.discard(self)
+        self.decisions.conclude(self._tolerance)
+
+    def roll_back(self) -> None:
+        if self._journal is not None:
+            self._journal.roll_back()
+
+    def _enter_backward(self, first_node: int | None) -> None:
+        sharded = []
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            weights = (weight for model in self._context.models for weight in model.parameters())
+            sharded = [w for w in weights if w.requires_grad and type(w) is not nn.Parameter]
+        makes_grads = self.enter_backward(first_node, sharded)
+        # Gradients that `grad` returns, or that wait for another call's, are outside the budget.
+        if makes_grads or any(other is not self for other in _waiting):
+            self._tolerance += sum(weight.nbytes for weight in (*self.trained(), *sharded))
+
+    def _abandon_backward(self) -> None:
+        """The backward is over, whether or not it finished."""
+        self.slicer.forget_backward()
+        self.leave_backward()
+        self._account.leave()
+        if not self.saved:
+            self.close()
+
+
+def _begin_backward(step: "weakref.ref[Step]", gradients: Gradients) -> None:
+    if (alive := step()) is not None:
+        alive.begin_backward(gradients)
+
+
+class _Ending:
+    """Autograd calls it after a backward that succeeds, and destroys it after any."""
+
+    def __init__(self, on_success: Callable[[], None], always: Callable[[], None]) -> None:
+        self._on_success, self._always = on_success, [always]
+
+    def __call__(self) -> None:
+        try:
+            self._on_success()
+        finally:
+            self.__del__()
+
+    def __del__(self) -> None:
+        while self._always:
+            self._always.pop()()

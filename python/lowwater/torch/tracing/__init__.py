@@ -1,0 +1,1 @@
+"""The route of `compile=True`, which traces a step with Dynamo."""

@@ -1,0 +1,123 @@
+"""Runs the graphs of a step that Dynamo cuts into several, with the recorder keeping the budget.
+
+Each graph's fused calls are recorded as they run, and what its backward reads is saved as autograd
+would save it. So one plan covers all the graphs, and the eager code between them.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+from torch import Tensor
+
+from lowwater import _core
+from lowwater.torch import compat
+from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.lowered import Lowered, Part, Surroundings
+from lowwater.torch.planning.settings import Settings
+from lowwater.torch.recording.descriptions import Description
+from lowwater.torch.recording.scope import Scope
+from lowwater.torch.trace import Call
+from lowwater.torch.tracing import bridge, planner
+from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
+from lowwater.torch.tracing.invocation import Invocation
+from lowwater.torch.tracing.program import Program, Step
+from lowwater.torch.tracing.run import Run
+
+# A graph is cut into slices unless its largest call leaves this share of the budget to the rest.
+_SHARE_FOR_THE_REST = 0.25
+
+
+class Pieces:
+    is_whole_step = False
+
+    def __init__(self, settings: Settings, limit: Limit) -> None:
+        self._settings, self._limit = settings, limit
+        self._planner = planner.Planner()
+        self._programs: LRUCache[Hashable, Program] = LRUCache(16 * REMEMBERED_SIZES)
+
+    def call(self, scope: Scope, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+        used = invocation.shape.template.likely_used
+        with scope.lifted():
+            program = self._program(invocation, used, Part.WHOLE, invocation.shape.held)
+            invocation.run = _RecordedRun(scope.step, list(invocation.run.inputs().values()))
+        # What its nodes saved is not where a rehearsal would find it.
+        scope.step.decisions.can_rehearse = False
+        if program.lowered.trace.is_split:
+            scope.step.slicer.note_slices()
+        return bridge.call(invocation, args, program, used, self)
+
+    def before_backward(self, invocation: Invocation, used: Used) -> None:
+        if invocation.program is None or used != invocation.used:
+            invocation.drop_saved()
+            invocation.program = self._program(invocation, used, Part.RESUMED, invocation.held)
+            invocation.used = used
+
+    def _program(
+        self, invocation: Invocation, used: Used, part: Part, held: frozenset[int]
+    ) -> Program:
+        around = Surroundings(False, held, invocation.non_leaves)
+        key = (invocation.shape, used, part, around)
+        with planner.lock:
+            if key not in self._programs:
+                room = (self._limit.bytes or float("inf")) * (1 - _SHARE_FOR_THE_REST)
+                traces = planner.variants(invocation.shape.trace(used), self._settings)
+                graphs = (Lowered(trace, part, around, None) for trace in traces)
+                lowered, _ = planner.first_that_fits(graphs, room, lambda g: (g, g.floor))
+                schedule = list(range(len(lowered.ops)))
+                if part is Part.RESUMED:
+                    schedule = self._planner.lowest(lowered, least=False)["schedule"]
+                self._programs[key] = Program(lowered, schedule)
+            return self._programs[key]
+
+
+class _Values(dict[int, Any]):
+    """Live values, some of which are saved and come back when they are read."""
+
+    def __getitem__(self, value: int) -> Any:
+        held = super().__getitem__(value)
+        return held.fetch() if isinstance(held, _core.Saved) else held
+
+
+class _RecordedRun(Run):
+    def __init__(self, recorder: _core.Recorder, inputs: Sequence[Tensor]) -> None:
+        super().__init__(inputs)
+        self._recorder = recorder
+        self._live = _Values()
+        self._last_uses: dict[int, Step] = {}
+
+    def forward(self, program: Program) -> list[Tensor]:
+        operators = ((step, step.operator) for step in program.forward)
+        self._last_uses = {v: step for step, op in operators for v in (*op.reads, *op.writes)}
+        outputs = super().forward(program)
+        self._save_after(program.forward[-1])
+        self._last_uses = {}
+        return outputs
+
+    def _execute(self, step: Step) -> None:
+        # A repeat may still want what a saved value holds, and the forward's calls are recorded.
+        kept = [v for v in step.destroys if isinstance(self._live.get(v), _core.Saved)]
+        call = step.operator.action
+        if self._last_uses and isinstance(call, Call) and not call.updates:
+            kept = list(step.destroys)
+        super()._execute(replace(step, destroys=tuple(v for v in step.destroys if v not in kept)))
+        self._save_after(step)
+
+    def _call(self, call: Call, step: Step) -> dict[int, Tensor]:
+        if self._last_uses and call.kind.startswith("fused."):
+            description = Description(call.kind, call.target)
+            call = replace(call, target=partial(_record, self._recorder, description))
+        return super()._call(call, step)
+
+    def _save_after(self, step: Step) -> None:
+        for value in (*step.operator.reads, *step.operator.writes):
+            tensor = self._live.get(value)
+            if self._last_uses.get(value) is step and isinstance(tensor, Tensor):
+                self._live[value] = self._recorder.refer(tensor)
+
+
+def _record(recorder: _core.Recorder, description: Description, *args: Any, **kwargs: Any) -> Any:
+    with compat.without_torch_function():
+        return recorder.call(description.kernel, args, kwargs, description)

@@ -1,0 +1,62 @@
+"""Joins a run to autograd as a chain of nodes, so that each gradient leaves when it is ready.
+
+One node would return every gradient at its end. Here the outputs' node only starts the backward,
+and then a stage for each input runs it on to that input's gradient. Hooks, accumulation and
+`autograd.grad` see ordinary edges. A `torch.compile` around the training loop is kept out.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Staged(Protocol):
+    """What the nodes drive."""
+
+    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Every output, and those of them that take no gradient."""
+
+    def start_backward(self, tangents: Sequence[Tensor | None]) -> None: ...
+
+    def gradient(self, position: int) -> Tensor | None: ...
+
+
+class _Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, staged: Staged, position: int, token: Tensor, _input: Tensor) -> Tensor:
+        ctx.stage_of, ctx.position = staged, position
+        ctx.set_materialize_grads(False)
+        return torch.empty_like(token)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *tokens: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, tokens[0], ctx.stage_of.gradient(ctx.position)
+
+
+class _Planned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, staged: Staged, token: Tensor) -> tuple[Tensor, ...]:
+        ctx.start_of, ctx.device = staged, token.device
+        ctx.set_materialize_grads(False)
+        outputs, constant = staged.forward()
+        ctx.mark_non_differentiable(*constant)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.start_of.start_backward(tangents)
+        return None, torch.empty(0, device=ctx.device)
+
+
+def apply(staged: Staged, inputs: dict[int, Tensor], device: torch.device) -> tuple[Tensor, ...]:
+    """Run the forward. The last of `inputs` is asked for its gradient first."""
+    # On the step's device, so that one autograd thread runs the stages and their hooks in turn.
+    token = torch.empty(0, device=device)
+    for position, tensor in inputs.items():
+        token = _Stage.apply(staged, position, token, tensor)
+    outputs: tuple[Tensor, ...] = _Planned.apply(staged, token)
+    return outputs

@@ -1,0 +1,166 @@
+"""Plans and runs a step that is one graph."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
+from itertools import chain, tee
+from typing import Any
+
+from cachetools import LRUCache
+from torch import Tensor
+
+from lowwater import _core
+from lowwater.plan import Plan, Reach
+from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.lowered import Lowered, Part, Surroundings, largest_call
+from lowwater.torch.planning.search import checkpoints_of
+from lowwater.torch.planning.settings import Settings
+from lowwater.torch.trace import Trace
+from lowwater.torch.tracing import bridge, planner
+from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
+from lowwater.torch.tracing.invocation import Invocation
+from lowwater.torch.tracing.planner import Planner
+from lowwater.torch.tracing.program import Program
+
+_RESUMED = "This backward was not foreseen, so it starts with nothing saved. Only it is shown."
+
+
+class WholeSteps:
+    """The plans of one fitted step, by size and by which results get a gradient."""
+
+    is_whole_step = True
+
+    def __init__(self, settings: Settings, limit: Limit) -> None:
+        self._settings, self._limit = settings, limit
+        self._latest: Plan | None = None
+        self._planner = Planner(settings.strategy)
+        self._plans: LRUCache[Hashable, tuple[Program, Plan]] = LRUCache(REMEMBERED_SIZES)
+        self._used: dict[Hashable, Used] = {}
+
+    def plan(self) -> Plan | None:
+        return self._latest
+
+    def call(self, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+        shape = invocation.shape
+        used = self._used.get(shape.template.results_kind, shape.template.likely_used)
+        trace = shape.trace(used)
+        self._limit.observe(
+            trace.device, (args[p] for p in shape.template.receivers if args[p].is_leaf)
+        )
+        program = self._program(
+            invocation, used, Part.WHOLE, trace.saved_outputs, invocation.run.inputs()
+        )
+        return bridge.call(invocation, args, program, used, self)
+
+    def before_backward(self, invocation: Invocation, used: Used) -> None:
+        if invocation.program is not None:
+            self._used[invocation.shape.template.results_kind] = used
+            if used == invocation.used:
+                return
+        invocation.drop_saved()
+        inputs = invocation.run.inputs()
+        invocation.program = self._program(invocation, used, Part.RESUMED, invocation.held, inputs)
+        invocation.used = used
+
+    def _program(
+        self,
+        invocation: Invocation,
+        used: Used,
+        part: Part,
+        held: frozenset[int],
+        inputs: dict[int, Tensor],
+    ) -> Program:
+        around = Surroundings(True, held, invocation.non_leaves)
+        key = (invocation.shape, used, part, around)
+        with planner.lock:
+            if key not in self._plans:
+                traces = planner.variants(invocation.shape.trace(used), self._settings)
+                lowered = (self._lower(trace, part, around, inputs) for trace in traces)
+                self._plans[key] = self._plan(next(lowered), lowered, inputs)
+            program, plan = self._plans[key]
+        self._latest = plan
+        return program
+
+    def _lower(
+        self, trace: Trace, part: Part, around: Surroundings, inputs: dict[int, Tensor]
+    ) -> Lowered:
+        """Measured at once, unless measuring might take more than the budget."""
+        is_safe = self._limit.bytes is None or largest_call(trace) <= self._limit.bytes
+        return Lowered(trace, part, around, inputs if is_safe else None)
+
+    def _plan(
+        self, unsplit: Lowered, splits: Iterator[Lowered], inputs: dict[int, Tensor]
+    ) -> tuple[Program, Plan]:
+        limit = self._limit
+        if limit.bytes is not None and unsplit.floor <= limit.bytes:
+            unsplit = unsplit.measured(inputs)
+        plain_peak = planner.plain_peak(unsplit)
+
+        if limit.is_lowest and unsplit.part is Part.WHOLE:
+            lowered, outcome = unsplit, self._planner.lowest(unsplit, least=limit.is_least)
+            budget = limit.grant(outcome["peak_bytes"])
+        elif limit.is_lowest:
+            lowered, outcome = unsplit, self._planner.within(unsplit, limit.granted)
+            budget = limit.grant(outcome["peak_bytes"])
+        else:
+            lowered, outcome, budget = self._fit(unsplit, splits, plain_peak, inputs)
+        plan = Plan(
+            peak_bytes=outcome["peak_bytes"],
+            budget_bytes=budget,
+            plain_peak_bytes=plain_peak,
+            floor_bytes=unsplit.floor,
+            extra_flops=outcome["added_flops"],
+            extra_cost=outcome["added_cost"],
+            split=lowered.trace.is_split,
+            graphs=1,
+            checkpoints=checkpoints_of(lowered.graph, outcome),
+            graph=lowered.graph,
+            plan_json=outcome["plan_json"],
+            unplanned=unsplit.graph,
+            backward_phase=1,
+            peak_cause=lowered.describe(outcome["peak_op"] or 0),
+            reach=_reach(lowered, budget),
+            notes=() if lowered.part is Part.WHOLE else (_RESUMED,),
+        )
+        return Program(lowered, outcome["schedule"]), plan
+
+    def _fit(
+        self,
+        unsplit: Lowered,
+        splits: Iterator[Lowered],
+        plain_peak: int,
+        inputs: dict[int, Tensor],
+    ) -> tuple[Lowered, "_core.Planned", int]:
+        limit = self._limit
+        budget = limit.for_peak(plain_peak)
+        if budget < limit.granted:
+            # A short batch may not halve as a full one did, but the full one's memory is there.
+            if unsplit.floor <= budget and unsplit.part is Part.WHOLE:
+                outcome = self._planner.within(unsplit, budget, quick=True)
+                if outcome["fits"]:
+                    return unsplit, outcome, budget
+            budget = limit.granted
+
+        def attempt(variant: Lowered, quick: bool) -> tuple[tuple[Lowered, "_core.Planned"], int]:
+            measured = variant.measured(inputs)
+            outcome = self._planner.within(measured, budget, quick=quick)
+            return (measured, outcome), outcome["peak_bytes"]
+
+        # Schedules from other sizes usually do. Only a search from scratch may refuse.
+        passes = (True, False) if limit.granted else (False,)
+        for quick, variants in zip(passes, tee(chain([unsplit], splits)), strict=False):
+            (lowered, outcome), _ = planner.first_that_fits(
+                variants, budget, partial(attempt, quick=quick)
+            )
+            if outcome["fits"]:
+                break
+        if not outcome["fits"]:
+            culprit = lowered.describe(outcome["peak_op"] or 0)
+            raise limit.refusal(budget, outcome["peak_bytes"], culprit, bool(outcome["proved"]))
+        return lowered, outcome, limit.grant(budget)
+
+
+def _reach(lowered: Lowered, budget: int) -> Reach | None:
+    if lowered.part is not Part.WHOLE:
+        return None
+    # A larger budget might be met with coarser slices or with none, at another cost.
+    return Reach(lowered.graph, most_bytes=budget if lowered.trace.is_split else None)
