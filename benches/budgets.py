@@ -32,12 +32,13 @@ def measure(name: str, budgets: list[int]) -> None:
     print(f"{name}: eager {eager_peak / 2**20:.1f} MiB")
     for budget in budgets:
         step = lowwater.fit(case.loss, budget, exact=True)
-        peak, found = run(case, step)
+        # The first step runs online, and the second by the plan.
+        (first, online), (peak, planned) = run(case, step), run(case, step)
         plan = lowwater.plan_of(step)
-        is_same = all(map(torch.equal, found, expected))
+        is_same = all(map(torch.equal, online + planned, expected * 2))
         print(
             f"  budget {budget / 2**20:6.1f}  predicted {plan.peak_bytes / 2**20:6.1f}"
-            f"  measured {peak / 2**20:6.1f} MiB ({peak - plan.peak_bytes:+,} bytes)"
+            f"  measured {first / 2**20:6.1f}, then {peak / 2**20:6.1f} MiB"
             f"  FLOPs +{plan.extra_flops:.1%}  {'bitwise equal' if is_same else 'DIFFERENT'}",
             flush=True,
         )

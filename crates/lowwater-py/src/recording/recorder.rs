@@ -65,12 +65,11 @@ impl Recorder {
 #[pymethods]
 impl Recorder {
     #[new]
-    #[pyo3(signature = (account, sightings, rates, *_rest))]
+    #[pyo3(signature = (account, sightings, rates))]
     fn new(
         account: &Account,
         sightings: Py<Sightings>,
         rates: Rates,
-        _rest: &Bound<PyTuple>,
     ) -> Self {
         Self {
             shared: Shared::new(account.0.clone(), sightings, rates),
@@ -85,7 +84,7 @@ impl Recorder {
     fn __torch_dispatch__<'py>(
         slf: &Bound<'py, Self>,
         function: &Bound<'py, PyAny>,
-        types: &Bound<'py, PyTuple>,
+        types: &Bound<'py, PyAny>,
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
@@ -96,7 +95,7 @@ impl Recorder {
         if this.shared.is_busy.load(Relaxed) || operator.is_higher_order {
             return call.run_plainly();
         }
-        let mut subclasses = types.iter().filter(|kind| !torch.is_plain_type(kind));
+        let mut subclasses = types.cast::<PyTuple>()?.iter().filter(|kind| torch.intercepts_calls(kind));
         match subclasses.next() {
             Some(kind) if kind.is(&torch.fake_type) => return call.run_plainly(),
             // A subclass calls back with the tensors inside it.

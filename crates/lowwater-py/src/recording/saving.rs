@@ -90,11 +90,11 @@ impl Saved {
             (None, _) => {
                 state.saved += 1;
                 drop(state);
-                // Autograd saves a weight itself, and so sees an assignment to its `data`.
-                let is_weight =
-                    keeper == Keeper::Autograd && tensor.get_type().is(&torch.parameter_type);
+                // Autograd saves a weight itself, and so sees an assignment to its `data`. A deferred
+                // call is below autograd, where an alias would not share the version.
+                let is_itself = keeper == Keeper::Deferred || tensor.get_type().is(&torch.parameter_type);
                 Content::Tensor(match stored {
-                    _ if is_weight => tensor.clone().unbind(),
+                    _ if is_itself => tensor.clone().unbind(),
                     Some(_) => alias()?,
                     None => tensor.call_method0(intern!(py, "detach"))?.unbind(),
                 })

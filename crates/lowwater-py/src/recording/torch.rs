@@ -45,6 +45,12 @@ impl Torch {
         kind.is(&self.tensor_type) || kind.is(&self.parameter_type)
     }
 
+    /// Whether it is a subclass with a `__torch_dispatch__` of its own.
+    pub fn intercepts_calls(&self, kind: &Bound<PyAny>) -> bool {
+        let handler = |kind: &Bound<PyAny>| kind.getattr("__torch_dispatch__").ok().map(|it| it.as_ptr());
+        !self.is_plain_type(kind) && handler(kind) != handler(self.tensor_type.bind(kind.py()))
+    }
+
     pub fn is_tensor(&self, object: &Bound<PyAny>) -> bool {
         let kind = object.get_type();
         self.is_plain_type(&kind)

@@ -57,8 +57,8 @@ class Budget:
         raise ValueError(f"cannot read budget={given!r}; give {_FORMS}")
 
 
-def automatic_bytes(device: torch.device, trained: Iterable[torch.Tensor]) -> int:
+def automatic_bytes(device: torch.device, trained: Iterable[torch.Tensor], held: int = 0) -> int:
     """The free memory, less the gradients and optimizer state that `trained` will still need."""
     weights = {id(weight): weight for weight in trained if weight.device == device}.values()
     to_come = sum(w.nbytes * (_OPTIMIZER_COPIES + (w.grad is None)) for w in weights)
-    return max(0, int((devices.free_bytes(device) - to_come) * _AUTO_SHARE))
+    return max(0, int((devices.free_bytes(device) + held - to_come) * _AUTO_SHARE))

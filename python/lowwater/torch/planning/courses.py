@@ -31,7 +31,7 @@ class Slicing:
     """Its backward makes saved values that are wider than this piece by piece."""
     repeated_flops: int = 0
     whole_bytes: int = 0
-    """What its widest chain would have held whole."""
+    """About what its widest chain would have held whole."""
 
 
 @dataclass(frozen=True)
@@ -155,12 +155,14 @@ class Courses:
     def report(self, known: Known, budget: int, measured: int, graphs: int) -> Plan:
         planned, slicing = self.plan(known), known.slicing
         graph, outcome = planned.lowered.graph, planned.outcome
-        peak = max(min(planned.peak_bytes, budget), measured)
+        # The caller's scalars are not among what we measure.
+        most = max(planned.peak_bytes, measured + CALLERS_SCALARS)
+        peak = most if self.limit.is_lowest else max(min(most, budget), measured)
         sliced_flops = slicing.repeated_flops / max(known.course.flops, 1)
         return Plan(
             peak_bytes=peak,
             budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,
-            plain_peak_bytes=max(outcome["plain_peak_bytes"], slicing.whole_bytes),
+            plain_peak_bytes=outcome["plain_peak_bytes"] + slicing.whole_bytes,
             floor_bytes=max(outcome["floor_bytes"], slicing.whole_bytes),
             extra_flops=outcome["added_flops"] + sliced_flops,
             extra_cost=outcome["added_cost"] + sliced_flops,

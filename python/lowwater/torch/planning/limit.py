@@ -22,10 +22,13 @@ class Limit:
         self.is_least = budget.kind == "min"
         self.is_lowest = budget.kind in ("min", "one forward")
 
-    def observe(self, device: torch.device, trained: Iterable[Tensor]) -> None:
-        """Settle an automatic budget, the first time that the weights are known."""
+    def observe(self, device: torch.device, trained: Iterable[Tensor], held: int = 0) -> None:
+        """Settle an automatic budget, the first time that the weights are known.
+
+        `held` is what the step has taken of the free memory by now.
+        """
         if self.is_automatic and self.bytes is None:
-            self.bytes = budgets.automatic_bytes(device, trained)
+            self.bytes = max(budgets.automatic_bytes(device, trained, held), held)
 
     def for_peak(self, plain_peak: int) -> int:
         return int(plain_peak * self.share) if self.bytes is None else self.bytes

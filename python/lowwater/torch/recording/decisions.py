@@ -33,6 +33,7 @@ _OUTPUTS_SHARE = 16
 # A plan is made again from what was measured, if that differs by more than this.
 _MISJUDGED = 0.02
 _MOST_REVISIONS = 2
+_UNKNOWN_WEIGHTS_SHARE = 4
 
 
 @dataclass
@@ -77,10 +78,13 @@ class Decisions:
 
     def start(self, models: Sequence[nn.Module]) -> None:
         step, courses, limit = self._step, self._courses, self._limit
+        if models:
+            weights = (w for model in models for w in model.parameters() if w.requires_grad)
+            limit.observe(self.device, weights)
         bytes_ = limit.granted if limit.is_lowest else limit.bytes
         if bytes_ is None and limit.is_automatic:
-            weights = (w for model in models for w in model.parameters() if w.requires_grad)
-            bytes_ = automatic_bytes(self.device, weights)
+            # Only the forward will show which weights need room for gradients and state.
+            bytes_ = automatic_bytes(self.device, ()) // _UNKNOWN_WEIGHTS_SHARE
         step.set_limit(max((bytes_ or 0) - CALLERS_SCALARS, 0), limit.share, limit.is_lowest)
         with courses.lock:
             step.follow(courses.guides())
@@ -102,7 +106,7 @@ class Decisions:
         with courses.lock:
             trained = step.trained()
             self._largest_weight = max((weight.nbytes for weight in trained), default=0)
-            self._limit.observe(self.device, trained)
+            self._limit.observe(self.device, trained, held=self._least_seen() + CALLERS_SCALARS)
             needs = step.needs()
             known = self._followed()
             if self._guess is not None and self._guess.planned and known is not self._guess:
@@ -281,7 +285,7 @@ class Decisions:
         if is_refused:
             return None
         needs = course.needs()
-        plain = max(needs.plain, slicing.whole_bytes) + CALLERS_SCALARS
+        plain = needs.plain + slicing.whole_bytes + CALLERS_SCALARS
         budget = self._budget_for(plain) or None
         return Known(course, needs, budget, self._largest_weight, slicing)
 
@@ -323,7 +327,7 @@ class Decisions:
         slicing = self._step.slicer.summary()
         budget: int | None = self._budget
         if self._limit.share:
-            plain = max(needs.plain, slicing.whole_bytes) + CALLERS_SCALARS
+            plain = needs.plain + slicing.whole_bytes + CALLERS_SCALARS
             budget = max(self._budget, self._limit.for_peak(plain))
         known = Known(course, needs, budget, self._largest_weight, slicing)
         if old is not None:

@@ -50,9 +50,7 @@ class Scope:
         account = _core.Account()
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
-        self.step = Step(self._context)
-        if device.type != "cpu":
-            self.step.move_to(device)
+        self.step = Step(self._context, device)
         self._is_pushed = self._has_hooks = self._has_run_backward = False
 
     def open(self) -> None:
@@ -131,7 +129,7 @@ class Scope:
             self._has_run_backward = True
             if is_lifted and step.saved == step.slicer.outliving:
                 step.close()
-                self.step = Step(self._context)
+                self.step = Step(self._context, step.decisions.device)
             if is_lifted:
                 self._push()
             self.step.is_recording = True

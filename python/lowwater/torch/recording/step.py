@@ -41,10 +41,10 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __new__(cls, context: Context) -> "Step":
+    def __new__(cls, context: Context, _device: torch.device) -> "Step":
         return super().__new__(cls, context.account, context.courses.sightings, costs.rates_on(CPU))
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, device: torch.device) -> None:
         compat.TorchDispatchMode.__init__(self)
         self._context, self._account = context, context.account
         self._names = ModuleNames(context.models)
@@ -53,8 +53,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self._tolerance = 0
         self.slicer = Slicer(self, context.courses.settings)
         self.decisions = Decisions(self, context.courses, context.outcome, self._first_node)
-        if context.gauge is not None:
-            self.move_to(context.gauge.device)
+        if device != CPU:
+            self.move_to(device)
         self.decisions.start(context.models)
 
     @classmethod
@@ -96,7 +96,11 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
     def pack_subclass(self, tensor: Tensor) -> Any:
         if isinstance(tensor, StandIn):
             return self.slicer.save(tensor)
+        if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
+            with compat.without_dispatch_modes():
+                return self.save(compat.make_subclass(Tensor, tensor))
         if not compat.is_traceable_wrapper_subclass(tensor):
+            self.decisions.can_rehearse = False
             return self.save(tensor)
         # Its nodes may communicate, and ranks need not agree on when to rehearse.
         self.decisions.can_rehearse = False

@@ -30,6 +30,8 @@ from lowwater.torch.trace import CPU, Call, Ref, Value, leaves, map_leaves
 
 # A backward holds about three tensors as wide as a chain's.
 _COPIES = 3
+# A forward may hold this many, and need not look at the room for a result under a share of it.
+_CROWDING, _NEGLIGIBLE = 5, 32
 # A chain starts at a result so many times its operand. Under a share of a peak that is not yet
 # known, only a head is wide enough to be sure of.
 _WIDENING, _SURE_WIDENING = 2, 16
@@ -84,7 +86,7 @@ class Slicer:
         self._unliftable: set[int] = set()
         self._forward = self._used = Slicing()
         self._is_in_node = False
-        self.has_deferred = False
+        self._deferred: weakref.WeakSet[Deferred] = weakref.WeakSet()
         self.outliving = 0
         """How many saved tensors only stand-ins that outlived the backward hold."""
         self._is_budget_known = settings.budget.kind != "percent"
@@ -95,6 +97,11 @@ class Slicer:
         recorder = self._recorder()
         assert recorder is not None, "each cell holds it"
         return recorder
+
+    @property
+    def has_deferred(self) -> bool:
+        """Whether any of the forward's results has not been made whole."""
+        return bool(self._deferred) or self._forward.is_used
 
     @property
     def watches_backward(self) -> bool:
@@ -114,9 +121,12 @@ class Slicer:
 
     def _is_wide(self, count: int) -> bool:
         recorder = self.recorder
-        return count > recorder.lifted_bytes or _COPIES * count > recorder.allowance(
-            _COPIES * count
-        )
+        allowance = recorder.allowance(_COPIES * count)
+        if count > recorder.lifted_bytes or _COPIES * count > allowance:
+            return True
+        # A forward that turns out to have the room makes the chain whole after all.
+        may_crowd = self._is_budget_known and recorder.is_recording and _NEGLIGIBLE * count > allowance
+        return may_crowd and _CROWDING * count > allowance - recorder.fixed_bytes()
 
     def _widens(self, op: Any, args: Sequence[Any]) -> bool:
         result, operand = shapes.widening(op, args)
@@ -185,7 +195,7 @@ class Slicer:
         tensor = StandIn(cell, ref)
         if not self.recorder.is_in_backward:
             self._returned[id(tensor)] = tensor
-            self.has_deferred = True
+            self._deferred.update(filter(None, [cell.part.maker]))
             _exposed.add(self)
         return tensor
 
@@ -318,7 +328,7 @@ class Slicer:
         piece = max(min(allowance // _SLICE_OF_BUDGET, room // _SLICE_OF_ROOM), 1)
         slices = min(1 << (max(widest - 1, 0) // piece).bit_length(), _MOST_SLICES)
         program = programs.program_for(trace, slices)
-        self._note_run(chain, program.is_split, need)
+        self._note_run(chain, program.is_split, _COPIES * widest)
         with compat.without_autocast(), torch.no_grad():
             results: Sequence[Tensor] = recorder.call(program, operands, None, program.description)
         return results
@@ -348,6 +358,7 @@ class Slicer:
             for number, part in list(deferred.parts.items()):
                 part.maker, part.saved = None, recorder.refer(made[number])
             results |= {part.id: made[part.id] for part in targets if part.id in made}
+            self._deferred.discard(deferred)
             del operands, made
         return [results[part.id] for part in targets]
 
