@@ -1,8 +1,10 @@
-"""Fifty steps at random sequence lengths: the peaks, and what new lengths cost to plan."""
+"""Forty steps from a cold start, each at a new length: their CPU time over eager's, and the peak."""
 
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import torch
 import transformers
@@ -12,11 +14,12 @@ from zoo import Case
 
 import lowwater
 
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+WORDS = {"vocab_size": 2000, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
+SIZES = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4}
+CONFIGS = {
+    "gpt2": lambda: transformers.GPT2Config(n_embd=128, n_layer=4, n_head=4, **WORDS),
+    "llama": lambda: transformers.LlamaConfig(num_hidden_layers=4, **SIZES, **WORDS),
+}
 
 
 def batch_of(tokens: int) -> Batch:
@@ -24,29 +27,31 @@ def batch_of(tokens: int) -> Batch:
     return {"input_ids": ids, "labels": ids.clone()}
 
 
-def measure(name: str, config: transformers.PretrainedConfig) -> None:
-    built = transformers.AutoModelForCausalLM.from_config(config)
+def measure(name: str, way: str) -> str:
+    torch.set_num_threads(1)
+    built = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]())
     model = Case(built, (), own_loss, []).model
-    rng = random.Random(0)
-    batches = [batch_of(rng.randint(32, 256)) for _ in range(50)]
-    budget = peak_bytes(lambda: own_loss(model, batch_of(256)).backward()) // 3
-    step = lowwater.fit(own_loss, budget)
+    lengths = random.Random(0).sample(range(32, 257), 40)
+    batches = [batch_of(tokens) for tokens in (sorted(lengths) if "rising" in way else lengths)]
 
-    def epoch() -> list[float]:
-        return [seconds(lambda batch=batch: step(model, batch).backward()) for batch in batches]
+    def epoch(step: Callable[..., torch.Tensor]) -> float:
+        start = time.process_time()
+        for batch in batches:
+            step(model, batch).backward()
+        return time.process_time() - start
 
-    # The second epoch finds every plan made, so the difference is tracing and planning.
-    cold, warm = epoch(), epoch()
-    added = sum(cold[1:]) - sum(warm[1:])
-    most = max(peak_bytes(lambda b=batch: step(model, b).backward()) for batch in batches)
-    print(
-        f"{name}: highest peak {most / 2**20:.1f} MiB in a budget of {budget / 2**20:.1f};"
-        f" first step {cold[0]:.1f} CPU s, the other 49 add {added:.1f} ({added / cold[0]:.2f}x)"
-    )
+    longest = batch_of(max(lengths))
+    most = peak_bytes(lambda: own_loss(model, longest).backward())
+    eager, start = epoch(own_loss), time.process_time()
+    step = lowwater.fit(own_loss, "50%" if "%" in way else most // 2)
+    ours = time.process_time() - start + epoch(step)
+    peak = peak_bytes(lambda: step(model, longest).backward())
+    figures = f"{ours / eager:.2f} times eager's {eager:.1f} s, in {peak / most:.0%} of its peak"
+    return f"{name}, {way}: {figures}"
 
 
 if __name__ == "__main__":
-    words = {"vocab_size": 2000, "bos_token_id": 1, "eos_token_id": 2}
-    measure("gpt2", transformers.GPT2Config(n_embd=128, n_layer=4, n_head=4, **words))
-    sizes = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4}
-    measure("llama", transformers.LlamaConfig(num_hidden_layers=4, **sizes, **words))
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
+        for model in CONFIGS:
+            for way in ("half the longest's peak", "the same, lengths rising", "50% of each"):
+                print(fresh.submit(measure, model, way).result(), flush=True)

@@ -54,6 +54,18 @@ impl<'py> Dispatched<'_, 'py> {
         self.operator.kernel.bind(self.args.py()).call(self.args, self.kwargs)
     }
 
+    /// Whether its result may have more than `bytes`. Only a matrix product's size is worked out.
+    pub fn may_exceed(&self, bytes: u64) -> PyResult<bool> {
+        const WIDEST_ELEMENT: u64 = 8;
+        let Some(at) = self.operator.factors_at.filter(|_| bytes != u64::MAX) else {
+            return Ok(bytes != u64::MAX);
+        };
+        let shape = |at| self.args.get_item(at)?.getattr(intern!(self.args.py(), "shape"))?.extract();
+        let (left, right): (Vec<u64>, Vec<u64>) = (shape(at)?, shape(at + 1)?);
+        let sizes = left.iter().rev().skip(1).chain(right.last());
+        Ok(sizes.product::<u64>() * WIDEST_ELEMENT > bytes)
+    }
+
     /// Also returns the kernel that repeats it, if that is not the operator's own.
     fn run(&self) -> PyResult<(Bound<'py, PyAny>, Option<Py<PyAny>>)> {
         match &self.operator.start {

@@ -27,6 +27,7 @@ pub struct Operator {
     pub leaves_unwritten: bool,
     pub gathers: bool,
     pub may_widen: bool,
+    pub factors_at: Option<usize>,
 }
 
 type Known = FxHashMap<usize, (Py<PyAny>, Arc<Operator>)>;

@@ -20,7 +20,7 @@ use super::torch::{torch, untraced};
 /// Records kernel calls, and keeps what they make within a limit.
 ///
 /// It calls these methods of its subclass: `before_change`, `begin_backward`, `defer`, `estimate`,
-/// `lift`, `locate`, `move_to`, `pack_subclass` and `recognize`.
+/// `lift`, `locate`, `move_to`, `pack_subclass`, `recognize` and `wake`.
 #[pyclass(frozen, subclass, module = "lowwater._core")]
 pub struct Recorder {
     pub shared: Arc<Shared>,
@@ -30,9 +30,15 @@ pub struct Recorder {
     wide_bytes: AtomicU64,
     /// A saved value larger than this is offered to `lift` before it is unpacked.
     pub lifted_bytes: AtomicU64,
+    /// Unless this is 0 the step is not being recorded, and is woken once it holds more.
+    pub waking_bytes: AtomicU64,
 }
 
 impl Recorder {
+    pub fn is_dozing(&self) -> bool {
+        self.waking_bytes.load(Relaxed) > 0
+    }
+
     /// Something saved is asked for, which may be the first that we hear of a backward.
     pub fn join_backward(&self, slf: &Bound<Self>) -> PyResult<()> {
         if !self.is_in_backward.load(Relaxed) && !self.shared.is_recording.load(Relaxed) {
@@ -77,6 +83,7 @@ impl Recorder {
             is_in_backward: false.into(),
             wide_bytes: u64::MAX.into(),
             lifted_bytes: u64::MAX.into(),
+            waking_bytes: 0.into(),
         }
     }
 
@@ -105,7 +112,7 @@ impl Recorder {
         if operator.is_ignored {
             return call.run_plainly();
         }
-        if operator.may_widen && this.wide_bytes.load(Relaxed) != u64::MAX {
+        if operator.may_widen && call.may_exceed(this.wide_bytes.load(Relaxed))? {
             let stand_in = untraced(&slf.getattr(intern!(py, "defer"))?, (function, args, kwargs))?;
             if !stand_in.is_none() {
                 return Ok(stand_in);
@@ -134,6 +141,9 @@ impl Recorder {
         tensor: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = slf.py();
+        if (1..slf.get().account.live()).contains(&slf.get().waking_bytes.load(Relaxed)) {
+            untraced(&slf.getattr("wake")?, ())?;
+        }
         if !torch(py)?.is_plain_type(&tensor.get_type()) {
             return untraced(&slf.getattr(intern!(py, "pack_subclass"))?, (tensor,));
         }
@@ -178,6 +188,16 @@ impl Recorder {
     #[setter]
     fn set_lifted_bytes(&self, bytes: u64) {
         self.lifted_bytes.store(bytes, Relaxed);
+    }
+
+    #[getter]
+    fn get_waking_bytes(&self) -> u64 {
+        self.waking_bytes.load(Relaxed)
+    }
+
+    #[setter]
+    fn set_waking_bytes(&self, bytes: u64) {
+        self.waking_bytes.store(bytes, Relaxed);
     }
 
     /// Sets the most to hold: `bytes`, or `share` of the plain peak so far if that is more.

@@ -77,7 +77,7 @@ impl Saved {
         let stored = is_plain.then(|| Stored::of(tensor)).transpose()?.flatten();
         let mut state = shared.lock(py);
         let value = match &stored {
-            Some(stored) if shared.is_recording.load(Relaxed) => state.to_keep(stored, keeper)?,
+            Some(stored) if shared.is_recording.load(Relaxed) && !recorder.get().is_dozing() => state.to_keep(stored, keeper)?,
             _ => None,
         };
         let content = match (value, keeper) {
@@ -110,7 +110,9 @@ impl Saved {
         let shared = &self.recorder.get().shared;
         shared.busy(|| match &self.content {
             Content::Tensor(tensor) => {
-                restore(py, shared, None)?;
+                if !self.recorder.get().is_dozing() {
+                    restore(py, shared, None)?;
+                }
                 self.check_version(tensor.bind(py), version(tensor.bind(py)))
             }
             Content::Handle(index) => {

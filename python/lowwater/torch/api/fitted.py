@@ -71,9 +71,10 @@ class Fitted:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = (getattr(self.step, "__self__", None), *args, *kwargs.values(), *self.models())
         models = [arg for arg in given if isinstance(arg, nn.Module)]
-        devices = (arg.device for arg in given if isinstance(arg, Tensor) and arg.is_cuda)
+        tensors = [arg for arg in compat.tree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
+        devices = (tensor.device for tensor in tensors if tensor.is_cuda)
         recording = Scope(self._courses, models, next(devices, CPU))
-        recording.open()
+        recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
         try:
             if self._courses.settings.compile:
                 result, plan = self._compiled_route().call(recording, args, kwargs)

@@ -42,6 +42,7 @@ is_graph_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 running_node: Callable[[], Node] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
@@ -181,7 +182,7 @@ def innermost_pack_hook() -> Any:
 
 
 def innermost_mode() -> Any:
-    depth = _C._len_torch_dispatch_stack()
+    depth = mode_count()
     return _C._get_dispatch_stack_at(depth - 1) if depth else None
 
 

@@ -92,7 +92,16 @@ def may_draw(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
         return True
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    return bool(named_arguments(op, args, kwargs).get("dropout_p", 1) != 0)
+    if (dropout := _dropout_argument(op)) is None:
+        return True
+    position, default = dropout
+    return bool((args[position] if position < len(args) else kwargs.get("dropout_p", default)) != 0)
+
+
+@cache
+def _dropout_argument(op: OpOverload) -> tuple[int, float] | None:
+    declared = enumerate(compat.schema(op).arguments)
+    return next(((at, a.default_value) for at, a in declared if a.name == "dropout_p"), None)
 
 
 def mutated(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -86,6 +86,8 @@ class Courses:
         self.sightings = _core.Sightings()
         self.recent: list[Known] = []
         """The latest first."""
+        self.roomy: tuple[int, Known] | None = None
+        """The bytes of the latest step's inputs and its course, if it needed little room."""
         self.trusts_beginnings = True
         """Whether a step that began as the last one did has always gone on so."""
 

@@ -32,6 +32,8 @@ _LIFTED_SHARES = (4, 12)
 _OUTPUTS_SHARE = 16
 # A plan is made again from what was measured, if that differs by more than this.
 _MISJUDGED = 0.02
+# A step that stays under this share of the budget, gradients and all, is not worth recording.
+_DOZING_SHARE = 8
 _MOST_REVISIONS = 2
 _UNKNOWN_WEIGHTS_SHARE = 4
 
@@ -45,6 +47,7 @@ class Outcome:
     known: Known | None = None
     budget: int = 0
     graphs: int = 1
+    input_bytes: int | None = None
     _plan: tuple[object, Plan] | None = field(default=None, repr=False)
 
     def plan(self) -> Plan | None:
@@ -78,7 +81,7 @@ class Decisions:
 
     def start(self, models: Sequence[nn.Module]) -> None:
         step, courses, limit = self._step, self._courses, self._limit
-        if models:
+        if models and limit.is_automatic and limit.bytes is None:
             weights = (w for model in models for w in model.parameters() if w.requires_grad)
             limit.observe(self.device, weights)
         bytes_ = limit.granted if limit.is_lowest else limit.bytes
@@ -93,6 +96,12 @@ class Decisions:
                 self._guess = latest
                 step.watch(latest.course, (latest.budget or 0) // _RECOGNIZED_SHARE)
 
+    def consider_dozing(self) -> None:
+        """A step no larger than one that took a small part of the budget is only counted."""
+        courses, size = self._courses, self._outcome.input_bytes
+        if size is not None and courses.roomy is not None and size <= courses.roomy[0]:
+            self._step.waking_bytes = (self._limit.bytes or 0) // _DOZING_SHARE
+
     def recognize(self) -> None:
         """The step has begun just as the last one did, so a plan for that is likely to serve."""
         assert self._guess is not None
@@ -104,6 +113,10 @@ class Decisions:
         """The forward is over. Raises `BudgetError` if the backward is seen not to fit."""
         step, courses = self._step, self._courses
         with courses.lock:
+            if step.waking_bytes and courses.roomy is not None:
+                self._outcome.known, self._outcome.budget = courses.roomy[1], self._limit.granted
+                return
+            step.waking_bytes = 0
             trained = step.trained()
             self._largest_weight = max((weight.nbytes for weight in trained), default=0)
             self._limit.observe(self.device, trained, held=self._least_seen() + CALLERS_SCALARS)
@@ -127,6 +140,13 @@ class Decisions:
     def conclude(self, tolerance: int) -> None:
         """A backward is over. Learn from it, and raise if it held more than the budget."""
         step, courses, limit = self._step, self._courses, self._limit
+        measured = self._outcome.account.peak
+        if step.waking_bytes:
+            if measured > step.waking_bytes:
+                courses.roomy = None
+            if measured > limit.granted + tolerance:
+                raise limit.refusal(limit.granted, measured, "a backward like none before", False)
+            return
         course, expected = step.course(), self._known
         needs = course.needs()
         with courses.lock:
@@ -140,7 +160,12 @@ class Decisions:
             courses.remember(known)
             budget = max(self._budget, known.budget or 0)
             self._outcome.known, self._outcome.budget = known, budget
-            measured = self._outcome.account.peak
+            size, weights = self._outcome.input_bytes, sum(w.nbytes for w in step.trained())
+            is_roomy = (
+                max(measured, known.plain_bytes) + weights < (limit.bytes or 0) // _DOZING_SHARE
+            )
+            is_plain = self.device == CPU and not courses.settings.compile
+            courses.roomy = (size, known) if is_roomy and is_plain and size is not None else None
             if limit.is_lowest:
                 limit.grant(measured + CALLERS_SCALARS)
             elif measured > budget + tolerance:

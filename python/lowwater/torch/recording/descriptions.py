@@ -24,15 +24,9 @@ _UNWRITTEN = {
 }
 _GATHERING = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.take}
 _RESIZING = {aten.resize_, aten.resize_as_}
-_WIDENING = {
-    aten.addmm.default,
-    aten.baddbmm.default,
-    aten.bmm.default,
-    aten.convolution.default,
-    aten.mm.default,
-    aten.div.Scalar,
-    aten.new_zeros.default,
-}
+PRODUCTS = {aten.addmm.default: 1, aten.baddbmm.default: 1, aten.bmm.default: 0, aten.mm.default: 0}
+"""With the position of each one's left factor."""
+_WIDENING = {*PRODUCTS, aten.convolution.default, aten.div.Scalar, aten.new_zeros.default}
 
 
 @dataclass(frozen=True)
@@ -57,6 +51,7 @@ class Description:
     """It may read only a small part of an operand."""
     may_widen: bool = False
     """Its result may be much larger than its operands, and can be made in pieces."""
+    factors_at: int | None = None
 
 
 def describe(op: Any) -> Description:
@@ -85,6 +80,7 @@ def describe(op: Any) -> Description:
         leaves_unwritten=packet in _UNWRITTEN,
         gathers=packet in _GATHERING,
         may_widen=op in _WIDENING,
+        factors_at=PRODUCTS.get(op),
     )
 
 

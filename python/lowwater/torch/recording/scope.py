@@ -53,7 +53,10 @@ class Scope:
         self.step = Step(self._context, device)
         self._is_pushed = self._has_hooks = self._has_run_backward = False
 
-    def open(self) -> None:
+    def open(self, input_bytes: int | None = None) -> None:
+        """With the size of its inputs, a step that has had room to spare need not be recorded."""
+        self.outcome.input_bytes = input_bytes
+        self.step.decisions.consider_dozing()
         global _opened
         _opened += 1
         heap.start_step()
@@ -97,7 +100,7 @@ class Scope:
         self._pop()
 
     def _push(self) -> None:
-        compat.push_mode(self.step)
+        self.step.push()
         self._is_pushed, self._has_hooks = True, compat.are_saved_tensor_hooks_allowed()
         if self._has_hooks:
             compat.push_saved_tensor_hooks(self.step.pack, _core.unpack)
@@ -105,13 +108,13 @@ class Scope:
     def _pop(self) -> None:
         if self._is_pushed:
             self._is_pushed = False
-            compat.pop_mode()
+            self.step.pop()
             if self._has_hooks:
                 compat.pop_saved_tensor_hooks()
 
     def _is_innermost(self) -> bool:
         is_packing = not self._has_hooks or compat.innermost_pack_hook() == self.step.pack
-        return is_packing and compat.innermost_mode() is self.step
+        return is_packing and (bool(self.step.waking_bytes) or compat.innermost_mode() is self.step)
 
     def run_backward(self, seeds: Sequence[Seed], run: Callable[[], Any]) -> Any:
         """The backward is counted and not recorded."""

@@ -50,12 +50,13 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self._names = ModuleNames(context.models)
         self._journal: Journal | None = Journal()
         self._first_node = compat.next_sequence_number()
-        self._tolerance = 0
+        self._tolerance = self._modes_below = 0
         self.slicer = Slicer(self, context.courses.settings)
         self.decisions = Decisions(self, context.courses, context.outcome, self._first_node)
         if device != CPU:
             self.move_to(device)
         self.decisions.start(context.models)
+        self.slicer.expect_budget()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -72,6 +73,12 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     def recognize(self) -> None:
         self.decisions.recognize()
+
+    def wake(self) -> None:
+        """It holds more than earlier steps did. Another mode would pop ours in its own place."""
+        if self.is_recording and compat.mode_count() == self._modes_below:
+            self.waking_bytes = 0
+            compat.push_mode(self)
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         return self.slicer.begin_chain(op, args, kwargs or {})
@@ -126,6 +133,15 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     # The scope calls these.
 
+    def push(self) -> None:
+        self._modes_below = compat.mode_count()
+        if not self.waking_bytes:
+            compat.push_mode(self)
+
+    def pop(self) -> None:
+        if not self.waking_bytes:
+            compat.pop_mode()
+
     def end_forward(self, result: Any) -> None:
         """Prove that the backward will fit, or raise. `result` is what the step returned."""
         self.is_recording = False
@@ -171,7 +187,9 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             sharded = [w for w in weights if w.requires_grad and type(w) is not nn.Parameter]
         makes_grads = self.enter_backward(first_node, sharded)
         # Gradients that `grad` returns, or that wait for another call's, are outside the budget.
-        if makes_grads or any(other is not self for other in _waiting):
+        if self.waking_bytes:
+            self._tolerance += self.waking_bytes  # Its weights took no more than this.
+        elif makes_grads or any(other is not self for other in _waiting):
             self._tolerance += sum(weight.nbytes for weight in (*self.trained(), *sharded))
 
     def _abandon_backward(self) -> None:

@@ -24,8 +24,8 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 class _Heap:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._before = 0
-        """What was resident when the step began."""
+        self._before: int | None = None
+        """What was resident besides the step's tensors, when it first allocated much."""
         self._others = 0
         """What was resident besides a step's tensors, when last there were no holes."""
         self._free = 0
@@ -38,15 +38,18 @@ class _Heap:
             _glibc.mallopt(_M_ARENA_MAX, 1)  # Each further thread would reserve 64 MiB.
 
     def start_step(self) -> None:
-        if _glibc is not None:
-            self._before = self._resident()
-            if not self._free:
-                self._look_around(0)
+        self._before = None
 
     def note(self, allocated: int, live: int, peak: float) -> None:
         """A step whose tensors reach `peak` bytes has made `allocated` more, and holds `live`."""
+        if _glibc is None:
+            return
+        if not self._free:
+            self._look_around(live)
+        if self._before is None:
+            self._before = self._resident() - live
         self._unseen += allocated
-        if self._unseen >= max(_BYTES_BETWEEN_LOOKS, peak / 4) and _glibc is not None:
+        if self._unseen >= max(_BYTES_BETWEEN_LOOKS, peak / 4):
             self._unseen = 0
             # Pages given back are slow to get again, so they may lie idle while there is room.
             growth = self._before + 2 * peak

@@ -90,7 +90,7 @@ class Slicer:
         self.outliving = 0
         """How many saved tensors only stand-ins that outlived the backward hold."""
         self._is_budget_known = settings.budget.kind != "percent"
-        recorder.wide_bytes = 0 if settings.may_split else NEVER
+        self._may_split = settings.may_split
 
     @property
     def recorder(self) -> _core.Recorder:
@@ -106,6 +106,12 @@ class Slicer:
     @property
     def watches_backward(self) -> bool:
         return self.has_deferred or self.recorder.lifted_bytes != NEVER
+
+    def expect_budget(self) -> None:
+        """The recorder is to offer each result that is not plainly narrow."""
+        recorder = self.recorder
+        narrow = min(recorder.allowance(0) // _NEGLIGIBLE, recorder.lifted_bytes)
+        recorder.wide_bytes = narrow if self._may_split else NEVER
 
     def summary(self) -> Slicing:
         used = self._used
@@ -125,7 +131,9 @@ class Slicer:
         if count > recorder.lifted_bytes or _COPIES * count > allowance:
             return True
         # A forward that turns out to have the room makes the chain whole after all.
-        may_crowd = self._is_budget_known and recorder.is_recording and _NEGLIGIBLE * count > allowance
+        may_crowd = (
+            self._is_budget_known and recorder.is_recording and _NEGLIGIBLE * count > allowance
+        )
         return may_crowd and _CROWDING * count > allowance - recorder.fixed_bytes()
 
     def _widens(self, op: Any, args: Sequence[Any]) -> bool:
@@ -354,7 +362,7 @@ class Slicer:
                         operands if deferred.call.updates else (),
                     )
             finally:
-                recorder.wide_bytes = 0
+                self.expect_budget()
             for number, part in list(deferred.parts.items()):
                 part.maker, part.saved = None, recorder.refer(made[number])
             results |= {part.id: made[part.id] for part in targets if part.id in made}
@@ -383,6 +391,7 @@ class Slicer:
     def expect_backward(self, lifted_bytes: int) -> None:
         """Saved values wider than `lifted_bytes` are to be made in pieces, where they can be."""
         self.recorder.lifted_bytes = lifted_bytes
+        self.expect_budget()
         self._used, self._unliftable = self._forward, set()
 
     def lift(self, saved: _core.Saved) -> StandIn | None:
