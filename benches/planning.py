@@ -23,7 +23,7 @@ LAYERS_FOR_20_000_OPS = 417
 def timed(graph: str, **goal: Any) -> tuple["_core.Planned", float]:
     """The plan, and the CPU seconds of all threads."""
     start = time.process_time()
-    plan = _core.plan(graph, **goal)
+    plan = _core.plan(_core.Graph.from_json(graph), **goal)
     return plan, time.process_time() - start
 
 

@@ -109,12 +109,24 @@ def ddp_with_eager_sync_batch_norm(fit):
     return ddp_around_fit(fit, sync_batch_norm(in_place_sum))
 
 
-def fsdp(fit):
-    model, mesh = Transformer(), init_device_mesh("cpu", (dist.get_world_size(),))
+def fsdp(fit, mesh=None, **options):
+    model, mesh = Transformer(), mesh or init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in (*model.blocks, model):
-        fully_shard(unit, mesh=mesh)
+        fully_shard(unit, mesh=mesh, **options)
     step = fit(call)
     return model, step, step
+
+
+def fsdp_left_gathered(fit):
+    return fsdp(fit, reshard_after_forward=False)
+
+
+def fsdp_resharded_to_two_ranks(fit):
+    return fsdp(fit, reshard_after_forward=2)
+
+
+def hsdp_with_accumulation(fit):
+    return fsdp(fit, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
 
 
 def tensor_parallel(fit):
@@ -136,15 +148,18 @@ def undifferentiated_all_reduce(fit):
 
 
 def train(model, step, rows):
-    """The last step's peak, and all that the steps leave behind."""
+    """The highest peak after the first step, which makes each `.grad`, and all that is left."""
     torch.manual_seed(rows)
+    peaks = []
     for number in range(4):
         ids = torch.randint(WORDS, (rows, TOKENS))
+        if hasattr(model, "set_requires_gradient_sync"):
+            model.set_requires_gradient_sync(number != 1)
         skips_sync = number == 1 and hasattr(model, "no_sync")
         with model.no_sync() if skips_sync else contextlib.nullcontext():
-            peak = peak_bytes(lambda ids=ids: step(model, ids).backward())
+            peaks.append(peak_bytes(lambda ids=ids: step(model, ids).backward()))
     state = (*(p.grad for p in model.parameters()), *model.buffers())
-    return peak, [getattr(tensor, "_local_tensor", tensor) for tensor in state]
+    return max(peaks[1:]), [getattr(tensor, "_local_tensor", tensor) for tensor in state]
 
 
 def compare(scenario):
@@ -155,12 +170,11 @@ def compare(scenario):
     model, step, fitted = scenario(lambda step: lowwater.fit(step, budget, exact=True))
     peak, found = train(model, step, rows)
     plan = lowwater.plan_of(fitted)
-    if scenario is ddp_with_eager_sync_batch_norm:  # Its breaks change the order of sums.
-        torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
-    else:
-        assert_same(found, expected)
+    assert_same(found, expected)
     assert peak <= budget, (peak, budget)
-    figures = f"eager {eager_peak}, budget {budget}, measured {peak}, {plan.graphs} graphs"
+    figures = (
+        f"eager {eager_peak}, budget {budget}, measured {peak}, {plan.extra_cost:.0%} more cost"
+    )
     print(f"{scenario.__name__} on rank {rank}: {figures}\n", end="", flush=True)
 
 

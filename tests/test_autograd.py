@@ -124,10 +124,20 @@ def test_a_second_backward_raises_unless_retained(loss):
         value.backward()
 
 
-def test_a_second_derivative_names_the_line(loss):
-    model = mlp(dropout=0.2)
+def test_a_second_derivative(loss):
+    def scenario(step, model):
+        (slope,) = torch.autograd.grad(step(model, X), model[0].weight, create_graph=True)
+        slope.square().sum().backward()
+        return [slope]
+
+    compare(loss, scenario)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_second_derivative_of_a_compiled_step_names_the_line():
+    model, step = mlp(dropout=0.2), lowwater.fit(mean_square, "min", compile=True)
     with pytest.raises(lowwater.CaptureError, match=r"test_autograd\.py:\d+.*second derivative"):
-        torch.autograd.grad(lowwater.fit(loss, "min")(model, X), model[0].weight, create_graph=True)
+        torch.autograd.grad(step(model, X), model[0].weight, create_graph=True)
 
 
 @pytest.mark.parametrize("budget", ["min", "100%"])

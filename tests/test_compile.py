@@ -1,7 +1,4 @@
-"""`compile=True` fuses kernels, and still keeps the budget and eager's results.
-
-Compiling takes a second a kernel, so the tests of the rewrite alone run its kernels uncompiled.
-"""
+"""`compile=True` fuses kernels, and still keeps the budget and eager's results."""
 
 import copy
 import random
@@ -15,9 +12,8 @@ from torch import nn
 from training import assert_keeps_budget, assert_same, assert_trains_as_eager, gradients
 
 import lowwater
-from lowwater.torch.rewriting.fusing import compiling
-from lowwater.torch.rewriting.fusing import windows
 from lowwater.torch.compat import inductor
+from lowwater.torch.rewriting.fusing import compiling, windows
 from lowwater.torch.trace import Ref
 
 pytestmark = pytest.mark.filterwarnings("error:Inductor cannot compile")
@@ -27,16 +23,6 @@ pytestmark = pytest.mark.filterwarnings("error:Inductor cannot compile")
 def seeded():
     cpp_compiler()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def no_kernels(monkeypatch):
-    monkeypatch.setattr(compiling, "_families", {})
-
-
-@pytest.fixture
-def uncompiled(monkeypatch, no_kernels):
-    monkeypatch.setattr(inductor, "compile_function", lambda f, *_: lambda args: f(*args))
 
 
 def is_fused(step, name=""):

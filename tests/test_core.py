@@ -12,7 +12,8 @@ from synthetic_graphs import randomly_wired, transformer
 
 from lowwater import _core
 
-GRAPH = transformer(3)
+TEXT = transformer(3)
+GRAPH = _core.Graph.from_json(TEXT)
 
 
 def test_a_plan_fits_and_the_checker_agrees(tmp_path: Path) -> None:
@@ -22,7 +23,7 @@ def test_a_plan_fits_and_the_checker_agrees(tmp_path: Path) -> None:
         _core.check(GRAPH, plan["schedule"]) == plan["peak_bytes"] <= plan["plain_peak_bytes"] / 2
     )
     assert 0 < plan["added_cost_bound"] <= plan["added_cost"]
-    (tmp_path / "graph.json").write_text(GRAPH)
+    (tmp_path / "graph.json").write_text(TEXT)
     (tmp_path / "plan.json").write_text(plan["plan_json"])
     command = ["lowwater", "check", f"{tmp_path}/graph.json", "--plan", f"{tmp_path}/plan.json"]
     assert _core.main(command) == 0
@@ -43,7 +44,7 @@ def test_a_known_schedule_is_reused_and_a_foreign_one_ignored() -> None:
 
 def test_checkpoints_are_tensor_indices() -> None:
     chosen = _core.plan(GRAPH, strategy="checkpoints")["checkpoints"]
-    tensors = json.loads(GRAPH)["tensors"]
+    tensors = json.loads(TEXT)["tensors"]
     assert chosen
     assert not any(tensors[index].get("resident") for index in chosen)
 
@@ -64,7 +65,7 @@ def test_bad_arguments_are_named(arguments: dict, message: str) -> None:
 
 def test_bad_graphs_schedules_and_sizes_are_value_errors() -> None:
     with pytest.raises(ValueError):
-        _core.plan("{")
+        _core.Graph.from_json("{")
     with pytest.raises(ValueError, match="op1"):
         _core.check(GRAPH, [1, 0])
     with pytest.raises(ValueError, match="no operator -1"):
@@ -79,11 +80,11 @@ def test_an_exception_from_progress_stops_the_search() -> None:
         raise TimeoutError(share)
 
     with pytest.raises(TimeoutError):
-        _core.plan(randomly_wired(40), effort=1e6, progress=give_up)
+        _core.plan(_core.Graph.from_json(randomly_wired(40)), effort=1e6, progress=give_up)
 
 
 def test_ctrl_c_stops_a_search_that_lets_other_threads_run() -> None:
-    graph = randomly_wired(40)
+    graph = _core.Graph.from_json(randomly_wired(40))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     start = time.monotonic()

@@ -9,17 +9,20 @@ from pathlib import Path
 
 import torch
 
-from lowwater.torch.rewriting import splitting
 from lowwater.torch.planning.budget import Budget
-from lowwater.torch.tracing.planner import Settings
-from lowwater.torch.trace import Call
-from lowwater.torch.trace import Gradient
-from lowwater.torch.trace import Ref
-from lowwater.torch.trace import Trace
+from lowwater.torch.planning.settings import Settings
+from lowwater.torch.rewriting import fusing, splitting
+from lowwater.torch.trace import Call, Gradient, Ref, Trace
+from lowwater.torch.tracing import planner
 
 HERE = Path(__file__).parent
 WRAPPERS = ["ddp_with_traced_sync_batch_norm", "fsdp", "tensor_parallel"]
-OTHERS = ["ddp_inside_fit", "ddp_with_eager_sync_batch_norm", "undifferentiated_all_reduce"]
+OTHERS = [
+    "fsdp_left_gathered",
+    "ddp_inside_fit",
+    "ddp_with_eager_sync_batch_norm",
+    "undifferentiated_all_reduce",
+]
 
 
 def torchrun(ranks, scenarios):
@@ -49,11 +52,13 @@ def test_a_rewrite_that_moves_a_hand_over_past_a_collective_is_not_used(monkeypa
     trace = Trace((), 1, {}, frozenset(), (), (), (), 0, (), (make, communicate), gradients)
     moved, kept = replace(trace, backward=(communicate, make)), replace(trace, is_split=True)
     monkeypatch.setattr(splitting, "variants", lambda _: iter([moved, kept]))
-    settings = Settings(Budget.parse("1MiB"), "search", exact=False, compile=False)
-    assert list(settings.variants(trace)) == [trace, kept]
+    monkeypatch.setattr(fusing, "fuse", lambda trace: trace)
+    settings = Settings(Budget.parse("1MiB"), compile=True)
+    assert list(planner.variants(trace, settings)) == [trace, kept]
 
 
 def test_four_ranks_train_as_unfitted():
-    run = torchrun(4, WRAPPERS)
+    scenarios = [*WRAPPERS, "hsdp_with_accumulation", "fsdp_resharded_to_two_ranks"]
+    run = torchrun(4, scenarios)
     assert run.returncode == 0, run.stderr
-    assert run.stdout.count(" on rank ") == 4 * len(WRAPPERS)
+    assert run.stdout.count(" on rank ") == 4 * len(scenarios)

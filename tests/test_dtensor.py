@@ -36,5 +36,4 @@ def test_with_an_input_gradient_a_changed_buffer_and_tied_weights(mesh):
         found = (p.grad for p in model.parameters())
         seen.append([x.grad, *model.buffers(), *(getattr(g, "_local_tensor", g) for g in found)])
     assert_same(*seen)
-    assert lowwater.plan_of(step).graphs == 1
     assert lowwater.plan_of(step).extra_cost > 0

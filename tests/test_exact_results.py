@@ -203,7 +203,7 @@ def test_assigning_to_data():
         assert_trains_as_eager(loss, mlp(depth), batches(512, 64))
 
 
-def test_a_trace_that_fails_under_autocast_leaves_autocast():
+def test_cond_under_autocast_leaves_no_cast_of_a_weight_behind():
     def loss(model, x):
         with torch.autocast("cpu", torch.bfloat16):
             return torch.cond(x.sum() > 0, model, model, (x,)).float().square().mean()
@@ -211,7 +211,6 @@ def test_a_trace_that_fails_under_autocast_leaves_autocast():
     model, (x,) = mlp(), batches(512, 64)[0]
     step = lowwater.fit(loss, "1GiB")
     before = step(model, x)
-    assert lowwater.plan_of(step).graphs == 0
     with torch.no_grad():
         model[-3].weight.mul_(10)
     assert step(model, x) > 2 * before

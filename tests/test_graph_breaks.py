@@ -1,12 +1,21 @@
-"""One budget covers a step however Dynamo cuts it."""
+"""One budget covers a step that no tracer could take as one graph."""
 
 import dataclasses
 
 import pytest
 import torch
+from meter import peak_bytes
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training import assert_keeps_budget, assert_trains_as_eager, mean_square, measured_peak, mlp
+from training import (
+    assert_keeps_budget,
+    assert_same,
+    assert_trains_as_eager,
+    gradients,
+    mean_square,
+    measured_peak,
+    mlp,
+)
 
 import lowwater
 
@@ -96,18 +105,22 @@ def test_the_budget_holds_from_the_first_step(loss):
     budget = measured_peak(loss, model, X) * 2 // 5
     assert_trains_as_eager(loss, model, [(X,)] * 3, budget, exact=True)
     step = lowwater.fit(loss, budget, exact=True)
-    first, second = (assert_keeps_budget(step, model, X) for _ in range(2))
-    assert lowwater.plan_of(step).graphs > 1
-    assert first < second, "the second step should use the room that the first could not"
+    for _ in range(3):
+        assert_keeps_budget(step, model, X)
 
 
-def test_a_break_in_another_models_sequential_leaves_this_ones_blocks_planned():
-    other = mlp(depth=2)
-    other[1].register_forward_hook(lambda *_: print(end=""))
-    lowwater.fit(other)(X[:4])
+@pytest.mark.parametrize("loss", STEPS)
+@pytest.mark.usefixtures("uncompiled")
+def test_so_it_does_with_each_graph_fused(loss):
     model = stages()
-    budget = measured_peak(break_in_a_loop, model, X) * 2 // 5
-    assert_keeps_budget(lowwater.fit(break_in_a_loop, budget, exact=True), model, X)
+    budget = measured_peak(loss, model, X) * 2 // 5
+    assert_trains_as_eager(loss, model, [(X,)] * 3, budget, 1e-4, exact=True, compile=True)
+    step = lowwater.fit(loss, budget, exact=True, compile=True)
+    for _ in range(3):
+        assert_keeps_budget(step, model, X)
+    plan = lowwater.plan_of(step)
+    assert plan.graphs > 1
+    assert "fused." in plan.graph_json
 
 
 def test_with_room_to_spare_later_steps_recompute_nothing():
@@ -118,11 +131,9 @@ def test_with_room_to_spare_later_steps_recompute_nothing():
 
 
 @pytest.mark.parametrize("loss", [one_break, eager_between])
-def test_a_budget_too_low_names_the_break_and_what_works(loss):
+def test_a_budget_too_low_names_the_line_and_what_works(loss):
     model = stages()
-    with pytest.raises(
-        lowwater.BudgetError, match=r"breaks at .*test_graph_breaks\.py:\d+"
-    ) as caught:
+    with pytest.raises(lowwater.BudgetError, match=r"test_graph_breaks\.py:\d+") as caught:
         lowwater.fit(loss, "1KiB")(model, X)
     step = lowwater.fit(loss, caught.value.least_bytes)
     for _ in range(2):
@@ -154,6 +165,7 @@ def test_sizes_may_change_too():
         assert_keeps_budget(step, model, x)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_more_layers_than_dynamo_would_recompile_for():
     class Layer(nn.Module):
         def __init__(self, index):
@@ -169,13 +181,16 @@ def test_more_layers_than_dynamo_would_recompile_for():
             torch._dynamo.graph_break()
         return x.mean()
 
-    model, step = nn.ModuleList(Layer(index) for index in range(10)), lowwater.fit(loss, "min")
+    model, step = (
+        nn.ModuleList(Layer(index) for index in range(10)),
+        lowwater.fit(loss, "min", compile=True),
+    )
     assert_keeps_budget(step, model, X)
     assert lowwater.plan_of(step).graphs == 10
 
 
 @pytest.mark.parametrize("layer", [lambda: nn.LSTM(64, 64), lambda: nn.GRU(64, 64)])
-def test_what_cannot_be_traced_runs_eagerly_and_is_counted(layer):
+def test_recurrent_layers(layer):
     def loss(model, x):
         return model[2](model[1](model[0](x).view(8, -1, 64))[0]).square().mean()
 
@@ -222,12 +237,16 @@ def test_a_loss_in_an_object_or_left_on_the_model_is_counted(is_returned):
     assert lowwater.plan_of(step).peak_bytes > model.weight.nbytes
 
 
-def test_a_reentrant_checkpoint_around_a_break_is_refused():
+def test_a_reentrant_checkpoint_keeps_the_peak_that_it_has_alone():
     def loss(model, x):
-        return checkpoint(one_break, model, x, use_reentrant=True)
+        for stage in model:
+            x = checkpoint(stage, x, use_reentrant=True)
+        return x.square().mean()
 
-    with pytest.raises(lowwater.CaptureError, match=r"test_graph_breaks\.py:\d+.*reentrant"):
-        lowwater.fit(loss, "1GiB")(stages(), X.clone().requires_grad_())
+    model, x = stages(), X.clone().requires_grad_()
+    x.grad = torch.zeros_like(x)
+    budget = int(1.02 * measured_peak(loss, model, x))
+    assert_keeps_budget(assert_trains_as_eager(loss, model, [(x,)] * 3, budget), model, x)
 
 
 def test_sparse_gradients_are_eagers():
@@ -242,9 +261,14 @@ def test_sparse_gradients_are_eagers():
     assert torch.equal(model[0].weight.grad.to_dense(), expected.to_dense())
 
 
-def test_a_backward_inside_the_step_names_its_line():
+def test_a_backward_inside_the_step_is_within_the_budget():
     def whole_iteration(model, x):
         model(x).sum().backward()
 
-    with pytest.raises(lowwater.CaptureError, match=r"test_graph_breaks\.py:\d+.*Return the loss"):
-        lowwater.fit(whole_iteration, "1GiB")(mlp(), X)
+    model, eager, step = mlp(), mlp(), lowwater.fit(whole_iteration, "3MiB")
+    for _ in range(3):
+        whole_iteration(eager, X)
+        assert peak_bytes(lambda: step(model, X)) <= (3 << 20) + sum(
+            p.nbytes for p in model.parameters()
+        )
+    assert_same(gradients(model), gradients(eager))

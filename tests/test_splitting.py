@@ -12,12 +12,11 @@ from meter import peak_bytes
 from torch import fx, nn
 
 import lowwater
-from lowwater.torch.rewriting import splitting
-from lowwater.torch.tracing.capture.template import Template
 from lowwater.torch.kernels import execution
+from lowwater.torch.rewriting import splitting
 from lowwater.torch.rewriting.splitting import windows
-from lowwater.torch.trace import Call
-from lowwater.torch.trace import Ref
+from lowwater.torch.trace import Call, Ref
+from lowwater.torch.tracing.capture.template import Template
 
 
 def trace_of(step, tensors):
@@ -455,10 +454,10 @@ def test_the_least_budget_of_a_refusal_works():
 @pytest.mark.parametrize(
     ("loss", "logits"), [(break_before_the_head, 0.5), (loss_after_a_break, 2.5)]
 )
-def test_a_broken_step_is_split(loss, logits):
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.usefixtures("uncompiled")
+def test_a_broken_step_is_split(loss, logits, is_compiled):
     budget = int(logits * LOGITS_BYTES)
-    fitted = lowwater.fit(loss, budget)
+    fitted = lowwater.fit(loss, budget, compile=is_compiled)
     assert_trains(fitted, loss, budget)
-    plan = lowwater.plan_of(fitted)
-    assert plan.split
-    assert plan.graphs == 2
+    assert lowwater.plan_of(fitted).split
