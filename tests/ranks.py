@@ -159,7 +159,8 @@ def train(model, step, rows):
         with model.no_sync() if skips_sync else contextlib.nullcontext():
             peaks.append(peak_bytes(lambda ids=ids: step(model, ids).backward()))
     state = (*(p.grad for p in model.parameters()), *model.buffers())
-    return max(peaks[1:]), [getattr(tensor, "_local_tensor", tensor) for tensor in state]
+    # DDP makes its buckets again in the second.
+    return max(peaks[1 + hasattr(model, "no_sync") :]), [getattr(tensor, "_local_tensor", tensor) for tensor in state]
 
 
 def compare(scenario):

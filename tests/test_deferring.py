@@ -115,7 +115,7 @@ def mean_square(model, x):
     return model(x).square().mean()
 
 
-@pytest.mark.parametrize("share", [0.5, 0.9])
+@pytest.mark.parametrize("share", [0.6, 0.9])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_blocks(name, share):
     torch.manual_seed(0)

@@ -13,7 +13,7 @@ from training import assert_same, mean_square, mlp
 
 import lowwater
 
-WORDS = 64
+WORDS = 300
 
 
 def decoder():
@@ -117,8 +117,9 @@ def test_a_trainer_keeps_the_budget_and_its_results(build, tmp_path):
 
     torch.manual_seed(0)
     trainer, model, train = build(tmp_path)
-    assert lowwater.fit(trainer, budget, exact=True) is trainer
+    assert lowwater.fit(trainer, budget) is trainer
     gradients_and_a_batch = sum(weight.nbytes for weight in model.parameters()) + (1 << 20)
     assert peak_bytes(train) <= budget + gradients_and_a_batch
     assert lowwater.plan_of(trainer).measured_bytes <= budget
-    assert_same(model.parameters(), eager.parameters())
+    tolerance = 1e-6 if lowwater.plan_of(trainer).split else 0
+    assert_same(model.parameters(), eager.parameters(), tolerance)

@@ -68,7 +68,7 @@ def one_element_through_numpy(x):
 def test_a_write_that_is_no_kernel_call(write):
     def loss(model, x):
         for layer in model[::3]:
-            x = write(layer(x)).tanh()
+            x = write(layer(x)).tanh().sin()
         return x.square().mean()
 
     step = assert_trains_as_eager(loss, mlp(), [(X,)] * 3)

@@ -29,6 +29,8 @@ pub struct Counters {
     /// The part of `live` that is in the ledger's values.
     values: AtomicU64,
     others_peak: AtomicU64,
+    /// The part of `live` that is set aside for other threads.
+    reserve: AtomicU64,
     /// An allocation that would pass this asks `relief` first.
     threshold: AtomicU64,
     is_active: AtomicBool,
@@ -82,6 +84,15 @@ impl Counters {
         if BLOCKS.lock().insert(address, (bytes, self.clone())).is_none() {
             self.total.fetch_add(bytes, Relaxed);
             self.reach(self.live.fetch_add(bytes, Relaxed) + bytes);
+        }
+    }
+
+    /// From now on at least `bytes` count as live, for what other threads allocate for the step.
+    pub fn reserve(&self, bytes: u64) {
+        let more = bytes.saturating_sub(self.reserve.load(Relaxed));
+        if more > 0 && self.admit(more) == Verdict::Count {
+            self.reserve.fetch_add(more, Relaxed);
+            self.reach(self.live.fetch_add(more, Relaxed) + more);
         }
     }
 

@@ -146,6 +146,8 @@ pub struct Recipe {
     pub kwargs: Vec<(Py<PyAny>, Argument)>,
     /// For each fresh result, its place among the things returned.
     pub places: Vec<usize>,
+    /// Their layouts, unless they are too small ever to be made in pieces.
+    pub layouts: Vec<Window>,
 }
 
 impl Recipe {

@@ -60,7 +60,8 @@ impl<'py> Dispatched<'_, 'py> {
         let Some(at) = self.operator.factors_at.filter(|_| bytes != u64::MAX) else {
             return Ok(bytes != u64::MAX);
         };
-        let shape = |at| self.args.get_item(at)?.getattr(intern!(self.args.py(), "shape"))?.extract();
+        let shape =
+            |at| self.args.get_item(at)?.getattr(intern!(self.args.py(), "shape"))?.extract();
         let (left, right): (Vec<u64>, Vec<u64>) = (shape(at)?, shape(at + 1)?);
         let sizes = left.iter().rev().skip(1).chain(right.last());
         Ok(sizes.product::<u64>() * WIDEST_ELEMENT > bytes)
@@ -120,6 +121,9 @@ impl<'py> Dispatched<'_, 'py> {
             shared.lock(py).make_room(py, bytes)?;
         }
         let account = &recorder.get().account;
+        if self.operator.is_staged {
+            account.reserve(operands.moved_bytes);
+        }
         let before = account.others();
         let (result, kernel) = self.run()?;
 
@@ -266,7 +270,9 @@ impl<'py> Dispatched<'_, 'py> {
         };
         let others = Others { before: ran.before, peak };
         state.ledger.record(Made { call, operator: self.key(), bytes, others });
+        let wide = ran.fresh.iter().filter(|_| made > LITERAL_BYTES);
         let recipe = Recipe {
+            layouts: wide.map(|(_, stored)| Window::of(&stored.tensor)).collect::<PyResult<_>>()?,
             function: self.function.clone().unbind(),
             kernel: ran.kernel.unwrap_or_else(|| operator.kernel.clone_ref(py)),
             args: operands.args,
@@ -358,7 +364,15 @@ impl<'py> Operands<'py> {
             let is_trained = stored.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
             (window.shape_hash(py)?, is_trained).hash(&mut self.shapes);
         }
-        let value = match state.made_on(stored).filter(|value| self.reads.contains(value)) {
+        let made = state.made_on(stored);
+        // Forward mode has tensors of zeros with no memory, which no window could describe.
+        if made.is_none()
+            && stored.tensor.call_method0(intern!(py, "_is_zerotensor"))?.is_truthy()?
+        {
+            self.is_unrepeatable = true;
+            return Ok(Argument::Plain(py.None()));
+        }
+        let value = match made.filter(|value| self.reads.contains(value)) {
             Some(value) => value,
             None => state.read(stored, &window)?,
         };

@@ -25,6 +25,7 @@ pub struct Operator {
     pub is_repeatable: bool,
     pub is_random: bool,
     pub leaves_unwritten: bool,
+    pub is_staged: bool,
     pub gathers: bool,
     pub may_widen: bool,
     pub factors_at: Option<usize>,

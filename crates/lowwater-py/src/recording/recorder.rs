@@ -72,11 +72,7 @@ impl Recorder {
 impl Recorder {
     #[new]
     #[pyo3(signature = (account, sightings, rates))]
-    fn new(
-        account: &Account,
-        sightings: Py<Sightings>,
-        rates: Rates,
-    ) -> Self {
+    fn new(account: &Account, sightings: Py<Sightings>, rates: Rates) -> Self {
         Self {
             shared: Shared::new(account.0.clone(), sightings, rates),
             account: account.0.clone(),
@@ -102,7 +98,8 @@ impl Recorder {
         if this.shared.is_busy.load(Relaxed) || operator.is_higher_order {
             return call.run_plainly();
         }
-        let mut subclasses = types.cast::<PyTuple>()?.iter().filter(|kind| torch.intercepts_calls(kind));
+        let mut subclasses =
+            types.cast::<PyTuple>()?.iter().filter(|kind| torch.intercepts_calls(kind));
         match subclasses.next() {
             Some(kind) if kind.is(&torch.fake_type) => return call.run_plainly(),
             // A subclass calls back with the tensors inside it.

@@ -77,7 +77,9 @@ impl Saved {
         let stored = is_plain.then(|| Stored::of(tensor)).transpose()?.flatten();
         let mut state = shared.lock(py);
         let value = match &stored {
-            Some(stored) if shared.is_recording.load(Relaxed) && !recorder.get().is_dozing() => state.to_keep(stored, keeper)?,
+            Some(stored) if shared.is_recording.load(Relaxed) && !recorder.get().is_dozing() => {
+                state.to_keep(stored, keeper)?
+            }
             _ => None,
         };
         let content = match (value, keeper) {
@@ -92,7 +94,8 @@ impl Saved {
                 drop(state);
                 // Autograd saves a weight itself, and so sees an assignment to its `data`. A deferred
                 // call is below autograd, where an alias would not share the version.
-                let is_itself = keeper == Keeper::Deferred || tensor.get_type().is(&torch.parameter_type);
+                let is_itself =
+                    keeper == Keeper::Deferred || tensor.get_type().is(&torch.parameter_type);
                 Content::Tensor(match stored {
                     _ if is_itself => tensor.clone().unbind(),
                     Some(_) => alias()?,
@@ -172,8 +175,8 @@ impl Saved {
     }
 
     /// The call that can make its value again: the operator, its arguments with each tensor saved,
-    /// the value's place among the things returned, unless the call changed it in place, and the
-    /// step's device, unless that is the CPU.
+    /// the value's place among the things returned and its layout, unless the call changed it in
+    /// place, and the step's device, unless that is the CPU.
     fn maker<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let Content::Handle(index) = self.content else { return Ok(None) };
         let shared = &self.recorder.get().shared;
@@ -186,7 +189,9 @@ impl Saved {
         };
         let recipe = state.recipe(call)?;
         let result = ledger.call(call).writes.iter().position(|&value| value == handle.value);
-        let place = result.and_then(|result| recipe.places.get(result).copied());
+        let layout = |result: usize| recipe.layouts.get(result).map(|it| it.layout(py)).transpose();
+        let fresh = result.filter(|&result| result < recipe.places.len());
+        let fresh = fresh.map(|at| PyResult::Ok((recipe.places[at], layout(at)?))).transpose()?;
         let device = state.device.as_ref().map(|device| device.clone_ref(py));
         drop(state);
         let (args, kwargs) = recipe.bind(py, &mut |value, window| {
@@ -196,7 +201,7 @@ impl Saved {
             Ok(Bound::new(py, Self { recorder, content: Content::Handle(index), version: 0 })?
                 .into_any())
         })?;
-        (&recipe.function, args, kwargs, place, device).into_pyobject(py).map(Some)
+        (&recipe.function, args, kwargs, fresh, device).into_pyobject(py).map(Some)
     }
 
     /// The recorder that it belongs to.

@@ -47,7 +47,8 @@ impl Torch {
 
     /// Whether it is a subclass with a `__torch_dispatch__` of its own.
     pub fn intercepts_calls(&self, kind: &Bound<PyAny>) -> bool {
-        let handler = |kind: &Bound<PyAny>| kind.getattr("__torch_dispatch__").ok().map(|it| it.as_ptr());
+        let handler =
+            |kind: &Bound<PyAny>| kind.getattr("__torch_dispatch__").ok().map(|it| it.as_ptr());
         !self.is_plain_type(kind) && handler(kind) != handler(self.tensor_type.bind(kind.py()))
     }
 

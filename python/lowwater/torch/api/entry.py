@@ -47,7 +47,7 @@ def fit(
         raise TypeError(f"fit takes a function, a module or a trainer, not a {kind}")
     settings = Settings(Budget.parse(budget), strategy, exact, compile)
     if place is not None:
-        _fit_method(place.owner, place.method, settings).models = place.models
+        _fit_method(place.owner, place.method, settings).place = place
     elif isinstance(step, nn.Module):
         _fit_method(step, "forward", settings)
         bypass.watch(step)

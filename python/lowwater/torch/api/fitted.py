@@ -3,8 +3,8 @@
 import functools
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,6 +19,7 @@ from lowwater.torch.planning.settings import Settings
 from lowwater.torch.recording import scope
 from lowwater.torch.recording.scope import Scope
 from lowwater.torch.trace import CPU
+from lowwater.torch.trainers.place import Place
 
 if TYPE_CHECKING:
     from lowwater.torch.tracing.compiled import Compiled
@@ -30,8 +31,8 @@ class Fitted:
     def __init__(self, step: Callable[..., Any], settings: Settings) -> None:
         functools.update_wrapper(self, step, updated=())
         self.step = step
-        self.models: Callable[[], list[nn.Module]] = list
-        """Gives the modules that the step uses, if they are not among its arguments."""
+        self.place: Place | None = None
+        """Where it stands in a trainer, if it does."""
         self._courses = Courses(settings, Limit(settings.budget))
         self._compiled: Compiled | None = None
         self._latest: Callable[[], Plan | None] = lambda: None
@@ -69,17 +70,28 @@ class Fitted:
         return Fitted, (self.step, settings)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = (getattr(self.step, "__self__", None), *args, *kwargs.values(), *self.models())
+        given = (
+            getattr(self.step, "__self__", None),
+            *args,
+            *kwargs.values(),
+            *(self.place.models() if self.place else ()),
+        )
         models = [arg for arg in given if isinstance(arg, nn.Module)]
-        tensors = [arg for arg in compat.tree_leaves((args, kwargs)) if isinstance(arg, Tensor)]
+        tensors = list(_tensors_in((args, kwargs)))
         devices = (tensor.device for tensor in tensors if tensor.is_cuda)
         recording = Scope(self._courses, models, next(devices, CPU))
         recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
         try:
-            if self._courses.settings.compile:
-                result, plan = self._compiled_route().call(recording, args, kwargs)
-            else:
-                result, plan = self.step(*args, **kwargs), recording.outcome.plan
+            around = self.place and self.place.around
+            with (
+                around(recording, max(map(torch.numel, tensors), default=0))
+                if around
+                else nullcontext()
+            ):
+                if self._courses.settings.compile:
+                    result, plan = self._compiled_route().call(recording, args, kwargs)
+                else:
+                    result, plan = self.step(*args, **kwargs), recording.outcome.plan
         except BaseException as error:
             recording.close(error=error)
             raise
@@ -97,6 +109,15 @@ class Fitted:
 
 
 _call_without_dynamo = compat.without_dynamo(Fitted._call)
+
+
+def _tensors_in(arg: Any) -> Iterator[Tensor]:
+    """A tokenizer's batch is a mapping that torch's own flattening does not open."""
+    if isinstance(arg, Tensor):
+        yield arg
+    elif isinstance(arg, Mapping | list | tuple):
+        for member in arg.values() if isinstance(arg, Mapping) else arg:
+            yield from _tensors_in(member)
 
 
 def _is_inside_a_budget() -> bool:

@@ -5,7 +5,7 @@ This file has those of tensors, operators, autograd and the profiler.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch

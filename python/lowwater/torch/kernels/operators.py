@@ -84,7 +84,7 @@ def is_wait(op: object) -> bool:
 def is_staged(op: object) -> bool:
     """Whether it is a collective that does not work in its result alone, as an all-reduce does."""
     is_collective = isinstance(op, OpOverload) and communicates(op) and not is_wait(op)
-    return is_collective and "all_reduce" not in str(op)
+    return is_collective and "allreduce" not in str(op).replace("_", "")
 
 
 def may_draw(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

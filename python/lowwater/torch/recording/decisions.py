@@ -15,6 +15,7 @@ from lowwater.plan import Plan
 from lowwater.torch import compat
 from lowwater.torch.planning.budget import CALLERS_SCALARS, automatic_bytes
 from lowwater.torch.planning.courses import NEVER, Courses, Known
+from lowwater.torch.recording.deferring import nodes
 from lowwater.torch.recording.rehearsal import Rehearsal, Seed
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import CPU
@@ -164,7 +165,9 @@ class Decisions:
             is_roomy = (
                 max(measured, known.plain_bytes) + weights < (limit.bytes or 0) // _DOZING_SHARE
             )
-            is_plain = self.device == CPU and not courses.settings.compile
+            is_plain = self.device == CPU and not (
+                courses.settings.compile or known.slicing.is_used
+            )
             courses.roomy = (size, known) if is_roomy and is_plain and size is not None else None
             if limit.is_lowest:
                 limit.grant(measured + CALLERS_SCALARS)
@@ -203,13 +206,13 @@ class Decisions:
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth))
-        step.slicer.expect_backward(known.slicing.lifted_bytes)
+        step.slicer.expect(known.slicing.lifted_bytes)
         if seeds is None:
             return
         if max(known.plain_bytes * growth, needs.plain) > budget or step.slicer.has_deferred:
             step.guard_sources(needs.largest)
         if step.slicer.watches_backward:
-            step.slicer.hook_nodes([node for node, _, _ in seeds()], self._first_node)
+            self._hook(seeds())
 
     def _settle_by_experience(self, needs: _core.Needs, seeds: Seeds) -> bool:
         """Whether an earlier course shows that this one fits, with no rehearsal."""
@@ -275,7 +278,7 @@ class Decisions:
 
     def _hook(self, seeds: Sequence[Seed]) -> None:
         if self._step.slicer.watches_backward:
-            self._step.slicer.hook_nodes([node for node, _, _ in seeds], self._first_node)
+            nodes.hook(self._step.slicer, [node for node, _, _ in seeds], self._first_node)
 
     def _ladder(self, needs: _core.Needs) -> Iterator[int]:
         yield NEVER
@@ -289,14 +292,14 @@ class Decisions:
         """The course that the step would take. If `is_strict`, there is none that passes the limit."""
         step, recorder = self._step, self._recorder()
         assert recorder is not None
-        step.slicer.expect_backward(lifted)
+        step.slicer.expect(lifted)
         step.set_strict(is_strict)
         step.begin_rehearsal()
         try:
             if self.can_rehearse:
-                run_node = partial(step.slicer.run_node, self._first_node)
+                around_node = partial(nodes.run_as_hooked, step.slicer, self._first_node)
                 with torch.no_grad(), compat.without_torch_function():
-                    Rehearsal(recorder, self._first_node, run_node).run(seeds)
+                    Rehearsal(recorder, self._first_node, around_node).run(seeds)
             else:
                 step.unpack_in_reverse()
         except RuntimeError:
@@ -306,7 +309,6 @@ class Decisions:
             is_refused, slicing = is_strict and step.was_refused, step.slicer.summary()
             course = step.end_rehearsal()
             step.set_strict(False)
-            step.slicer.forget_backward()
         if is_refused:
             return None
         needs = course.needs()

@@ -47,6 +47,8 @@ class Description:
     is_repeatable: bool = True
     is_random: bool = False
     leaves_unwritten: bool = False
+    is_staged: bool = False
+    """A transport's thread copies its buffers, where we cannot count them."""
     gathers: bool = False
     """It may read only a small part of an operand."""
     may_widen: bool = False
@@ -59,7 +61,10 @@ def describe(op: Any) -> Description:
         return Description(str(op), op, is_higher_order=True)
     packet, names = op.overloadpacket, [a.name for a in compat.schema(op).arguments]
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    is_metadata = torch.Tag.inplace_view in op.tags or packet is aten.set_
+    is_metadata = torch.Tag.inplace_view in op.tags or packet in (
+        aten.set_,
+        aten._efficientzerotensor,
+    )
     written = names[:1] if packet in _RESIZING else operators.mutable_arguments(op)
     switch = None
     if operators.keeps_statistics(op):
@@ -78,6 +83,7 @@ def describe(op: Any) -> Description:
         is_repeatable=op.namespace in ("aten", "prims") and packet not in _RESIZING,
         is_random=is_random,
         leaves_unwritten=packet in _UNWRITTEN,
+        is_staged=operators.is_staged(op),
         gathers=packet in _GATHERING,
         may_widen=op in _WIDENING,
         factors_at=PRODUCTS.get(op),

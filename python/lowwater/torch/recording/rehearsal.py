@@ -5,6 +5,7 @@ nothing is recomputed. A node that would run the user's code only gives zeros of
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any
@@ -27,9 +28,9 @@ class Rehearsal:
         self,
         recorder: _core.Recorder,
         first_node: int,
-        run_node: Callable[[Node, Gradients], Gradients],
+        around_node: Callable[[Node, Callable[[], Gradients]], Gradients],
     ) -> None:
-        self._recorder, self._first_node, self._run_node = recorder, first_node, run_node
+        self._recorder, self._first_node, self._around_node = recorder, first_node, around_node
         self._inputs: dict[Node, dict[int, Tensor]] = {}
         self._is_shared = False
         """Some of the graph was saved by hooks that are not ours, as under a checkpoint."""
@@ -79,9 +80,6 @@ class Rehearsal:
 
     def _evaluate(self, node: Node, saved: list[Any] | None) -> None:
         outputs = list(self._outputs(node, saved))
-        for position, (target, index) in enumerate(node.next_functions):
-            if target is not None and position < len(outputs) and outputs[position] is not None:
-                outputs[position] = self._conformed(target, index, outputs[position])
         for position, (target, index) in enumerate(node.next_functions[: len(outputs)]):
             gradient, outputs[position] = outputs[position], None
             if target is not None and gradient is not None:
@@ -96,7 +94,7 @@ class Rehearsal:
         if saved is not None and backward_graph.is_built_in(node) and not may_hide:
             inputs = [given.get(index) for index in range(len(compat.gradient_layouts(node)))]
             try:
-                return self._run_node(node, inputs)
+                return self._around_node(node, partial(_call, node, inputs))
             except (RuntimeError, IndexError):  # It wants real data, or the real one fails too.
                 if self._recorder.was_refused:
                     raise
@@ -110,14 +108,6 @@ class Rehearsal:
     def _filled(node: Node, index: int, fill: int) -> Tensor:
         shape, dtype, device = compat.gradient_layouts(node)[index]
         return torch.full(shape, fill, dtype=dtype, device=device)
-
-    @staticmethod
-    def _conformed(node: Node, index: int, gradient: Any) -> Any:
-        """The engine undoes broadcasting and casts."""
-        shape, dtype, _ = compat.gradient_layouts(node)[index]
-        if gradient.shape != shape:
-            gradient = gradient.sum_to_size(shape)
-        return gradient if gradient.dtype == dtype else gradient.to(dtype)
 
     def _deliver(self, node: Node, index: int, gradient: Tensor) -> None:
         inputs = self._inputs.setdefault(node, {})
@@ -140,6 +130,15 @@ class Rehearsal:
         return holders == 1 and compat.tensors_on(tensor.untyped_storage()) == 1
 
 
-def call_node(node: Node, inputs: Gradients) -> Gradients:
-    outputs = node(*inputs)
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+def _call(node: Node, inputs: Gradients) -> Gradients:
+    returned = node(*inputs)
+    outputs = list(returned) if isinstance(returned, tuple) else [returned]
+    del returned
+    # The engine undoes broadcasting and casts before any hook sees a gradient.
+    for position, (target, index) in enumerate(node.next_functions[: len(outputs)]):
+        if target is not None and outputs[position] is not None:
+            shape, dtype, _ = compat.gradient_layouts(target)[index]
+            if outputs[position].shape != shape:
+                outputs[position] = outputs[position].sum_to_size(shape)
+            outputs[position] = outputs[position].to(dtype)
+    return outputs

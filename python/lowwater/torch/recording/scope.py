@@ -86,6 +86,11 @@ class Scope:
             if error is not None and step.was_refused:
                 raise step.decisions.out_of_memory() from error
 
+    def budget_for_slices(self) -> int | None:
+        """The budget, if it is known by now and slices are allowed."""
+        courses = self._context.courses
+        return courses.limit.bytes if courses.settings.may_split else None
+
     def pause(self) -> None:
         self.step.is_recording = False
         self._context.account.leave()
@@ -127,7 +132,7 @@ class Scope:
             gradients = run()
             step.end_backward()
         finally:
-            step.slicer.forget_backward()
+            step.slicer.is_in_node = False
             step.leave_backward()
             self._has_run_backward = True
             if is_lifted and step.saved == step.slicer.outliving:

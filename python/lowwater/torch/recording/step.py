@@ -14,7 +14,8 @@ from lowwater.torch.kernels import costs
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.recording import backward_graph, gauges
 from lowwater.torch.recording.decisions import Decisions, Outcome
-from lowwater.torch.recording.deferring.slicer import Slicer, StandIn
+from lowwater.torch.recording.deferring.slicer import Slicer
+from lowwater.torch.recording.deferring.stand_in import SavedStandIn, StandIn
 from lowwater.torch.recording.journal import Journal
 from lowwater.torch.recording.origins import ModuleNames
 from lowwater.torch.recording.packing import SavedSubclass
@@ -56,7 +57,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         if device != CPU:
             self.move_to(device)
         self.decisions.start(context.models)
-        self.slicer.expect_budget()
+        self.slicer.expect()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -102,7 +103,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     def pack_subclass(self, tensor: Tensor) -> Any:
         if isinstance(tensor, StandIn):
-            return self.slicer.save(tensor)
+            return SavedStandIn(self, tensor)
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             with compat.without_dispatch_modes():
                 return self.save(compat.make_subclass(Tensor, tensor))
@@ -170,7 +171,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self._enter_backward(None)
 
     def end_backward(self) -> None:
-        self.slicer.end_backward()
+        self.slicer.preserve()
         self.leave_backward()
         if self.saved == self.slicer.outliving:
             _waiting.discard(self)
@@ -194,7 +195,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     def _abandon_backward(self) -> None:
         """The backward is over, whether or not it finished."""
-        self.slicer.forget_backward()
+        self.slicer.is_in_node = False
         self.leave_backward()
         self._account.leave()
         if not self.saved:

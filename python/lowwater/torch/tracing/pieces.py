@@ -94,6 +94,9 @@ class _RecordedRun(Run):
         outputs = super().forward(program)
         self._save_after(program.forward[-1])
         self._last_uses = {}
+        # The step may yet change an input, and the recorder keeps or remakes this version of it.
+        self._sources = _Values({v: self._recorder.refer(t) for v, t in self._sources.items()})
+        self._inputs = []
         return outputs
 
     def _execute(self, step: Step) -> None:

@@ -6,9 +6,11 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.kernels import execution
 from lowwater.torch.recording.deferring.parts import Part, layout_of
+from lowwater.torch.recording.packing import Version
 from lowwater.torch.trace import Ref
 
 
@@ -95,3 +97,25 @@ class StandIn(Tensor):
 
 def real(tensor: Any) -> Any:
     return tensor.real_tensor() if isinstance(tensor, StandIn) else tensor
+
+
+class SavedStandIn:
+    """What autograd saves for a stand-in."""
+
+    def __init__(self, recorder: _core.Recorder, tensor: StandIn) -> None:
+        self.recorder = recorder
+        self._cell, self._ref, self._version = tensor.cell, tensor.ref, Version(tensor)
+
+    def fetch(self) -> Tensor:
+        self._version.check()
+        self.recorder.begin_backward()
+        cell = self._cell
+        if cell.tensor is not None:
+            return cell.window(cell.tensor, self._ref)
+        if cell.part.saved is None:
+            return StandIn(cell, self._ref)
+        # It was made whole after all, and the backward may yet want it in pieces.
+        whole = _core.unpack(cell.part.saved)
+        if isinstance(whole, StandIn):
+            return StandIn(whole.cell, self._ref)
+        return cell.window(whole, self._ref)
