@@ -44,6 +44,16 @@ impl BadInput {
     }
 }
 
+/// The JSON object of `value`, with the fields of the object `more`.
+pub fn merged(value: impl serde::Serialize, more: Value) -> Value {
+    let objects = [json!(value), more].into_iter();
+    Value::Object(
+        objects
+            .flat_map(|it| if let Value::Object(map) = it { map } else { Default::default() })
+            .collect(),
+    )
+}
+
 /// Writes a share such as 0.125 as `12.50%`.
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", share * 100.0)

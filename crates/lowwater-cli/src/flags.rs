@@ -3,12 +3,22 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use lowwater::Limits;
+
 #[derive(clap::Args)]
 pub struct Threads {
     /// The most threads to use. By default, one for each core. The result is the same.
     #[arg(long = "threads", value_name = "N", value_parser = parse_count)]
     #[arg(allow_negative_numbers = true)]
     pub most: Option<NonZeroUsize>,
+}
+
+impl Threads {
+    /// The default limits on these threads. A time limit starts now.
+    pub fn limits(&self, time_limit: Option<Duration>) -> Limits<'static> {
+        let limits = Limits { threads: self.most, ..Limits::default() };
+        time_limit.map_or(limits, |limit| limits.with_time_limit(limit))
+    }
 }
 
 pub fn parse_count(text: &str) -> Result<NonZeroUsize, &'static str> {

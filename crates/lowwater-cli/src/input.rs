@@ -7,6 +7,7 @@ use std::path::Path;
 use lowwater::format;
 use lowwater::graph::Graph;
 use lowwater::plan::Plan;
+use lowwater::segment::BackendSpec;
 
 use crate::answer::BadInput;
 
@@ -23,6 +24,11 @@ pub fn read_graph(path: &Path) -> Result<Graph, BadInput> {
 /// Reads a plan, without checking it.
 pub fn read_plan(path: &Path) -> Result<Plan, BadInput> {
     format::plan_from_json(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
+}
+
+/// Reads a file of back ends.
+pub fn read_backends(path: &Path) -> Result<Vec<BackendSpec>, BadInput> {
+    format::backends_from_toml(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
 }
 
 /// Reads a TFLite file, without parsing it.

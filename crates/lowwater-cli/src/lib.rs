@@ -6,7 +6,6 @@
 //! ```
 
 mod answer;
-mod backends;
 mod buffer_table;
 mod commands;
 mod flags;

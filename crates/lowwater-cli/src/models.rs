@@ -1,9 +1,9 @@
 //! Reads a model of any format as a graph.
 
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use lowwater::graph::{Graph, GraphSpec};
+use lowwater::job::{self, Bounded, Rank};
 use lowwater_onnx::{Dims, Lowering, OnnxError};
 use lowwater_tflite::Kernels;
 
@@ -15,10 +15,21 @@ const OTHER_NAMES: &str = " (any name but .onnx or .tflite is read as a graph fi
 /// One rank's graph.
 pub struct Model {
     pub graph: Graph,
-    /// Whether a budget bounds its arena. A training step's allocator is its framework's.
-    pub is_for_arena: bool,
+    pub bounded: Bounded,
+    /// For segmenting an ONNX model, in which every tensor needs its writer.
+    without_views: Option<Graph>,
     /// Its own file and those of its weights, which no output may replace.
     pub files: Vec<PathBuf>,
+}
+
+impl Model {
+    pub fn rank(&self) -> Rank<'_> {
+        Rank {
+            graph: &self.graph,
+            bounded: self.bounded,
+            without_views: self.without_views.as_ref(),
+        }
+    }
 }
 
 /// How a model becomes a graph. `check` needs the options that `plan` had.
@@ -99,11 +110,11 @@ pub fn onnx_fault(path: &Path, error: OnnxError) -> BadInput {
 
 impl ModelOptions {
     /// Reads the model of each rank. The file's extension says what it is.
-    pub fn read_all(&self, paths: &[PathBuf]) -> Result<Vec<Model>, BadInput> {
-        paths.iter().map(|path| self.read(path)).collect()
+    pub fn read_all(&self, paths: &[PathBuf], to_segment: bool) -> Result<Vec<Model>, BadInput> {
+        paths.iter().map(|path| self.read(path, to_segment)).collect()
     }
 
-    fn read(&self, path: &Path) -> Result<Model, BadInput> {
+    fn read(&self, path: &Path, to_segment: bool) -> Result<Model, BadInput> {
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let options = [
             ("--dim", "onnx", !self.dims.sizes.is_empty()),
@@ -115,30 +126,36 @@ impl ModelOptions {
         {
             return Err(BadInput::in_file(path, format!("{flag} is only for .{kind} files")));
         }
-        let mut files = vec![path.to_owned()];
-        let (mut spec, is_for_arena) = match extension.to_str() {
+        let (mut files, mut without_views) = (vec![path.to_owned()], None);
+        let (mut spec, bounded) = match extension.to_str() {
             Some("onnx") => {
                 let model = self.dims.open(path)?;
                 files.extend(model.weight_files());
-                (self.lower(&model).map_err(|error| BadInput::in_file(path, error))?, true)
+                let viewless = Lowering { views: false, ..Lowering::default() };
+                let graph = to_segment.then(|| model.to_graph(viewless)).transpose();
+                without_views = graph.map_err(|error| BadInput::in_file(path, error))?;
+                (
+                    self.lower(&model).map_err(|error| BadInput::in_file(path, error))?,
+                    Bounded::Arena,
+                )
             }
-            Some("tflite") => (self.read_tflite(path)?, true),
+            Some("tflite") => (self.read_tflite(path)?, Bounded::Arena),
             _ => {
                 let may_be_another_kind = extension != "json" && path.is_file();
                 let hint = if may_be_another_kind { OTHER_NAMES } else { "" };
                 let graph = read_graph(path).map_err(|BadInput(cause)| BadInput(cause + hint))?;
-                let is_for_arena = graph.shares_in_part() || !graph.spec().pools.is_empty();
+                let bounded = Rank::new(&graph).bounded;
                 if !self.keep_inputs {
-                    return Ok(Model { graph, is_for_arena, files });
+                    return Ok(Model { graph, bounded, without_views, files });
                 }
-                (graph.spec().clone(), is_for_arena)
+                (graph.spec().clone(), bounded)
             }
         };
         if self.keep_inputs {
             spec.keep_inputs();
         }
         let graph = Graph::new(spec).map_err(|error| BadInput::in_file(path, error))?;
-        Ok(Model { graph, is_for_arena, files })
+        Ok(Model { graph, bounded, without_views, files })
     }
 
     fn lower(&self, model: &lowwater_onnx::Model) -> Result<GraphSpec, OnnxError> {
@@ -152,16 +169,6 @@ impl ModelOptions {
         model.to_spec(lowering)
     }
 
-    /// An ONNX model with no views, so that every tensor has its writer. Nothing for other files.
-    pub fn read_without_views(&self, path: &Path) -> Result<Option<Graph>, BadInput> {
-        if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx")) {
-            return Ok(None);
-        }
-        let graph =
-            self.dims.open(path)?.to_graph(Lowering { views: false, ..Lowering::default() });
-        graph.map(Some).map_err(|error| BadInput::in_file(path, error))
-    }
-
     fn read_tflite(&self, path: &Path) -> Result<GraphSpec, BadInput> {
         let file = read_tflite(path)?;
         let kernels = self.kernels.map_or(Kernels::Any, Kernels::from);
@@ -169,18 +176,10 @@ impl ModelOptions {
     }
 }
 
-/// Refuses a job that lacks ranks, unless it is one graph with one collective: that has no order to
-/// agree on. Returns the line that says what is left unchecked.
-pub fn excuse_missing_ranks(
-    graphs: &[&Graph],
-    path: &Path,
-    missing: impl Display,
-) -> Result<String, BadInput> {
-    let ops = graphs.iter().flat_map(|graph| &graph.spec().ops);
-    if graphs.len() > 1 || ops.filter(|op| op.collective.is_some()).count() > 1 {
-        let cause =
-            format!("a rank's file is missing: {missing}; give one for each rank, in order");
-        return Err(BadInput::in_file(path, cause));
+/// Names the file of the rank at fault.
+pub fn job_fault(paths: &[PathBuf], error: &job::Error) -> BadInput {
+    match error {
+        job::Error::Rank { rank, cause } => BadInput::in_file(&paths[*rank], cause),
+        _ => BadInput(error.to_string()),
     }
-    Ok(format!("Other ranks are missing, and not checked: {missing}."))
 }

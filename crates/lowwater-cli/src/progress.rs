@@ -4,9 +4,21 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use lowwater::Limits;
 
 const QUIET_TIME: Duration = Duration::from_secs(1);
 const STEPS: u64 = 1000;
+
+/// Runs `work` within `limits`, with a bar for the progress that it reports.
+pub fn with_bar<T>(label: &'static str, limits: Limits, work: impl FnOnce(Limits) -> T) -> T {
+    let progress = Progress::new(label);
+    let report = |share: f64| {
+        let allowed = limits.deadline.map(|end| end.saturating_duration_since(progress.started));
+        let elapsed = allowed.map(|all| progress.started.elapsed().div_duration_f64(all));
+        progress.report(share.max(elapsed.unwrap_or(0.0)).min(1.0));
+    };
+    work(Limits { progress: Some(&report), ..limits })
+}
 
 /// Draws on standard error, and clears itself when dropped.
 pub struct Progress {

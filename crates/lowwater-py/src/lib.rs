@@ -8,7 +8,7 @@ mod showing;
 
 use lowwater::graph::{Graph, OpId};
 use lowwater::plan::Plan;
-use lowwater::{Goal, Options, PlanError, Strategy, collectives, format};
+use lowwater::{Goal, Limits, Options, PlanError, Strategy, collectives, format};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -76,11 +76,12 @@ fn plan<'py>(
     let goal = goal(budget, percent, least)?;
     let graph = read_graph(py, graph_json)?;
     let known = known.and_then(|indices| op_ids(&graph, &indices).ok());
-    let options =
-        Options { strategy, known: known.as_deref(), reuse, effort, ..Options::new(goal) };
+    let options = Options { strategy, known: known.as_deref(), reuse, ..Options::new(goal) };
 
     let planned = interruptible::run(py, progress.as_ref(), |cancel, report| {
-        lowwater::plan(&graph, &Options { cancel: Some(cancel), progress: Some(report), ..options })
+        let (cancel, progress) = (Some(cancel), Some(report));
+        let limits = Limits { effort, cancel, progress, ..Limits::default() };
+        lowwater::plan(&graph, &options.with_limits(limits))
     })?;
     let (outcome, proved, op) = match planned {
         Ok(outcome) => (outcome, None, None),

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use lowwater::deploy::DeployError;
-use lowwater::{Goal, Options};
+use lowwater::{Goal, Limits, Options};
 use lowwater_onnx::{Dims, ElementType, Extent, ModelFile, OnnxError, Port, Signature, TensorType};
 use lowwater_runtime::{Executor, Resizable, RuntimeError, Session, Settings};
 use pyo3::IntoPyObjectExt;
@@ -135,7 +135,7 @@ impl Runtime {
         let settings = Settings {
             executor: self.executor,
             threads: self.threads,
-            planning: Options { effort, ..Options::new(self.goal) },
+            planning: Options::new(self.goal).with_limits(Limits::default().scaled(effort)),
             onnxruntime: self.onnxruntime.clone(),
         };
         let sessions = &mut self.sessions;
@@ -143,7 +143,8 @@ impl Runtime {
             sessions.resize(dims, &settings)
         } else {
             interruptible::run(py, None, move |cancel, _| {
-                let planning = Options { cancel: Some(cancel), ..settings.planning };
+                let limits = Limits { cancel: Some(cancel), ..settings.planning.limits };
+                let planning = settings.planning.with_limits(limits);
                 sessions.resize(dims, &Settings { planning, ..settings })
             })?
         };

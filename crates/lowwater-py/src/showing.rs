@@ -1,6 +1,6 @@
 //! The report and the trade-off curve of a training step.
 
-use lowwater::{Bounded, Options, Point, format};
+use lowwater::{Bounded, Limits, Options, Point, format};
 use lowwater_report::{Figures, Rank, Report};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -22,8 +22,8 @@ pub fn sweep(
 ) -> PyResult<Vec<Row>> {
     let graph = read_graph(py, graph_json)?;
     let points = interruptible::run(py, progress.as_ref(), |cancel, progress| {
-        let options =
-            Options { cancel: Some(cancel), progress: Some(progress), ..Options::default() };
+        let limits = Limits { cancel: Some(cancel), progress: Some(progress), ..Limits::default() };
+        let options = Options::default().with_limits(limits);
         lowwater::sweep(&[(&graph, Bounded::Peak)], least..=most.unwrap_or(u64::MAX), &options)
     })?;
     let points = points.map_err(|error| PyRuntimeError::new_err(error.to_string()))?;

@@ -83,10 +83,8 @@ impl Planned {
     ) -> Result<Self, RuntimeError> {
         let second = OnnxRuntime::new(settings.onnxruntime.clone(), threads);
         let lowered = partition::lower(model, &Native, &second)?;
-        let planning = lowwater::Options {
-            threads: settings.planning.threads.or(settings.threads),
-            ..settings.planning
-        };
+        let mut planning = settings.planning;
+        planning.limits.threads = planning.limits.threads.or(settings.threads);
         let program = Program::new(lowered, weights, &planning)?;
         Ok(Self { engine: Engine::new(&program, settings.executor, threads), program })
     }

@@ -116,9 +116,10 @@ impl<'a> Planner<'a> {
     fn plan(&mut self, index: usize) -> Result<u64, TfliteError> {
         let graph = Graph::new(self.lower(index)?)?;
         // The subgraphs share the work, by their size.
-        let effort =
-            self.options.effort * graph.ops().len() as f64 / self.operator_count.max(1) as f64;
-        let deployment = deploy(&graph, &Options { effort, ..*self.options })?;
+        let effort = self.options.limits.effort * graph.ops().len() as f64
+            / self.operator_count.max(1) as f64;
+        let limits = lowwater::Limits { effort, ..self.options.limits };
+        let deployment = deploy(&graph, &self.options.with_limits(limits))?;
         self.frame_bytes[index] = deployment.placed.arena_bytes;
         self.placed[index] = Some(deployment.placed);
         Ok(deployment.order_bound_bytes)

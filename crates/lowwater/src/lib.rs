@@ -25,6 +25,7 @@
 //!
 //! | To | Call |
 //! |---|---|
+//! | Run every pass, as the command does | [`job::plan`], [`job::check`] |
 //! | Order and recompute, for a peak | [`plan()`] |
 //! | Only order | [`schedule::order::search`] |
 //! | Choose checkpoints exactly | [`schedule::checkpoints::solve`] |
@@ -41,16 +42,16 @@ pub mod collectives;
 pub mod deploy;
 pub mod format;
 pub mod graph;
+pub mod job;
 pub mod plan;
-mod planner;
 pub mod schedule;
 pub mod segment;
 #[cfg(test)]
 #[path = "../tests/shared/mod.rs"]
 mod shared;
 pub mod size;
+mod work;
 
-pub use planner::{
-    Bounded, Goal, Options, Outcome, PlanError, Point, Shortfall, Stop, Strategy, SweepError, plan,
-    sweep,
-};
+pub use job::{Bounded, Point, SweepError, sweep};
+pub use schedule::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, plan};
+pub use work::limits::Limits;

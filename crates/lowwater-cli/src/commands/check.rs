@@ -1,16 +1,16 @@
 //! `lowwater check`.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
-use lowwater::check::{Proof, RanksError, check, check_ranks};
-use lowwater::graph::Graph;
+use lowwater::check::{Proof, RanksError};
+use lowwater::job::{self, CheckedRank};
 use lowwater::plan::RankPlan;
-use lowwater::segment::separate;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::answer::{Answer, BadInput, bytes, percent};
+use crate::answer::{Answer, BadInput, bytes, merged, percent};
 use crate::input::read_plan;
-use crate::models::{Model, ModelOptions, excuse_missing_ranks};
+use crate::models::{ModelOptions, job_fault};
 use crate::output_file::OutputFile;
 use crate::report;
 
@@ -30,79 +30,60 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
-    let mut graphs = arguments.reading.read_all(&arguments.models)?;
+    let paths = &arguments.models;
+    let models = arguments.reading.read_all(paths, false)?;
     let plan = read_plan(&arguments.plan)?;
     let inputs: Vec<_> =
-        graphs.iter().flat_map(|model| &model.files).chain([&arguments.plan]).cloned().collect();
+        models.iter().flat_map(|model| &model.files).chain([&arguments.plan]).cloned().collect();
     let page =
         arguments.report.as_ref().map(|path| OutputFile::reserve(path, &inputs)).transpose()?;
+    let graphs: Vec<_> = models.iter().map(|model| &model.graph).collect();
+    let checked = job::check(&graphs, &plan).map_err(|error| match error {
+        job::Error::RankCount { .. } => BadInput::in_file(&arguments.plan, error),
+        _ => job_fault(paths, &error),
+    })?;
+
     let plan_name = arguments.plan.display();
-    let mut answer = Answer::default();
-    if plan.ranks.len() != graphs.len() {
-        let (ranks, models) = (plan.ranks.len(), graphs.len());
-        return Err(BadInput(format!(
-            "{plan_name} needs one model for each rank: it has {ranks}, and was given {models}"
-        )));
-    }
-    let mut ranks = Vec::new();
-    for (index, (Model { graph, .. }, rank)) in graphs.iter_mut().zip(&plan.ranks).enumerate() {
-        let model = arguments.models[index].display().to_string();
-        let mut entry = match check_rank(graph, rank) {
-            Ok(proof) => {
+    let (mut answer, mut entries, mut shown) = (Answer::default(), Vec::new(), Vec::new());
+    for (index, (result, rank)) in checked.ranks.iter().zip(&plan.ranks).enumerate() {
+        let model = paths[index].display().to_string();
+        let entry = match result {
+            Ok(CheckedRank { graph, proof }) => {
                 answer.lines.push(format!("{model}: the plan is valid"));
-                describe(&mut answer, rank, &proof)
+                summarise(&mut answer, rank, proof);
+                shown.push(report::rank(&paths[index], graph, rank, models[index].bounded));
+                let claims =
+                    json!({"arena_bytes": rank.arena_bytes, "budget_bytes": rank.budget_bytes});
+                merged(proof, claims)
             }
             Err(fault) => {
                 answer
                     .refusals
                     .push(format!("{plan_name} fails on {model}, rank {index}: {fault}"));
-                json!({"valid": false, "error": fault.to_string()})
+                json!({"error": fault.to_string()})
             }
         };
-        entry["model"] = model.into();
-        ranks.push(entry);
+        entries.push(merged(entry, json!({"model": model, "valid": result.is_ok()})));
     }
-    answer.field("ranks", ranks);
-    if answer.refusals.is_empty() {
-        let graphs: Vec<_> = graphs.iter().map(|model| &model.graph).collect();
-        check_together(&mut answer, arguments, &graphs, &plan.ranks)?;
+    answer.field("ranks", entries);
+    answer.lines.extend(checked.missing.iter().map(unchecked));
+    answer.refusals.extend(checked.fault.iter().map(|it| format!("{plan_name} is unsafe: {it}")));
+    if let Some(RanksError::Deadlock(cycle)) = &checked.fault {
+        answer.field("cycle", json!(cycle));
     }
-    if let Some(page) = page.filter(|_| answer.refusals.is_empty()) {
-        report::write(&page, &answer, &graphs, &arguments.models, &plan, &[])?;
+    if checked.is_valid() {
+        answer.lines.extend((graphs.len() > 1).then(|| "The ranks cannot deadlock.".into()));
+        page.map(|page| report::write(&page, shown, &[])).transpose()?;
     }
     Ok(answer)
 }
 
-/// Leaves in `graph` the one that the plan is for, with the copies between its back ends.
-fn check_rank(graph: &mut Graph, plan: &RankPlan) -> Result<Proof, Box<dyn std::error::Error>> {
-    *graph = separate(graph, &plan.segments)?;
-    Ok(check(graph, plan)?)
+/// The line for a rank that was planned or checked without the others.
+pub fn unchecked(missing: impl Display) -> String {
+    format!("Other ranks are missing, and not checked: {missing}.")
 }
 
-fn check_together(
-    answer: &mut Answer,
-    arguments: &Arguments,
-    graphs: &[&Graph],
-    plans: &[RankPlan],
-) -> Result<(), BadInput> {
-    match check_ranks(graphs, plans) {
-        Ok(()) if graphs.len() > 1 => answer.lines.push("The ranks cannot deadlock.".into()),
-        Ok(()) => {}
-        Err(ref missing @ RanksError::MissingRank { ref at, .. }) => {
-            answer.lines.push(excuse_missing_ranks(graphs, &arguments.models[at.rank], missing)?);
-        }
-        Err(fault) => {
-            answer.refusals.push(format!("{} is unsafe: {fault}", arguments.plan.display()));
-            if let RanksError::Deadlock(cycle) = fault {
-                answer.field("cycle", json!(cycle));
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Adds the rows of the summary, and returns the same as JSON.
-fn describe(answer: &mut Answer, rank: &RankPlan, proof: &Proof) -> Value {
+fn summarise(answer: &mut Answer, rank: &RankPlan, proof: &Proof) {
     let place = proof.peak_step.map(|step| format!(" at step {step}, {}", rank.schedule[step]));
     answer.row("peak", bytes(proof.peak_bytes) + &place.unwrap_or_default());
     match (rank.arena_bytes, &proof.pool_bytes) {
@@ -115,9 +96,4 @@ fn describe(answer: &mut Answer, rank: &RankPlan, proof: &Proof) -> Value {
     answer.row("repeats", proof.repeats);
     answer.row("added cost", percent(proof.added_cost));
     answer.row("added FLOPs", percent(proof.added_flops));
-    let mut entry = json!(proof);
-    entry["valid"] = true.into();
-    entry["arena_bytes"] = rank.arena_bytes.into();
-    entry["budget_bytes"] = rank.budget_bytes.into();
-    entry
 }

@@ -1,7 +1,7 @@
 //! `lowwater pack`.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lowwater::arena::{self, Aim, Misfit, Options, PackError, Pool, Solution, Stop};
 use lowwater::graph::MAX_POOLS;
@@ -13,7 +13,7 @@ use crate::buffer_table::BufferTable;
 use crate::flags::{Threads, parse_seconds};
 use crate::input::read_text;
 use crate::output_file::OutputFile;
-use crate::progress::Progress;
+use crate::progress::with_bar;
 
 /// The summary lists this many buffers of a witness. The JSON has them all.
 const LISTED_BUFFERS: usize = 20;
@@ -106,20 +106,10 @@ impl Arguments {
     }
 
     fn solve(&self, table: &BufferTable) -> Result<Solution, PackError> {
-        let (progress, started) = (Progress::new("packing"), Instant::now());
-        let report = |share: f64| {
-            let elapsed = self.time_limit.map(|limit| started.elapsed().div_duration_f64(limit));
-            progress.report(share.max(elapsed.unwrap_or(0.0)).min(1.0));
-        };
-        let options = Options {
-            aim: if self.lowest { Aim::Lowest } else { Aim::Fit },
-            effort: self.effort.or(self.time_limit.map(|_| f64::INFINITY)).unwrap_or(1.0),
-            time_limit: self.time_limit,
-            threads: self.threads.most,
-            progress: Some(&report),
-            ..Options::default()
-        };
-        arena::solve(&table.problem, &options)
+        let aim = if self.lowest { Aim::Lowest } else { Aim::Fit };
+        let effort = self.effort.or(self.time_limit.map(|_| f64::INFINITY)).unwrap_or(1.0);
+        let limits = self.threads.limits(self.time_limit).scaled(effort);
+        with_bar("packing", limits, |limits| arena::solve(&table.problem, &Options { aim, limits }))
     }
 }
 

@@ -1,25 +1,27 @@
 //! `lowwater plan`.
 
-mod arena;
 mod curve;
-mod ranks;
-mod segments;
+mod division;
+mod figures;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use lowwater::graph::Graph;
-use lowwater::plan::RankPlan;
-use lowwater::schedule::checkpoints::Checkpoints;
-use lowwater::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, format, size};
+use lowwater::collectives::Fault;
+use lowwater::job::{self, Planned};
+use lowwater::{Goal, Options, Strategy, format};
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, BadInput, bytes, counted, percent};
+use crate::answer::{Answer, BadInput, counted, merged};
 use crate::flags::{Threads, parse_seconds};
-use crate::models::ModelOptions;
+use crate::input::read_backends;
+use crate::models::{Model, ModelOptions, job_fault};
 use crate::output_file::OutputFile;
-use crate::progress::Progress;
-use crate::{backends, report};
+use crate::progress::with_bar;
+use crate::report;
+
+/// The most faults to print. The JSON has all of them.
+const MAX_SHOWN_FAULTS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -64,161 +66,114 @@ enum StrategyName {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
-    let models = &arguments.models;
-    let mut read = arguments.reading.read_all(models)?;
+    let paths = &arguments.models;
+    let models = arguments.reading.read_all(paths, arguments.backends.is_some())?;
     let inputs: Vec<_> =
-        read.iter().flat_map(|model| &model.files).chain(&arguments.backends).cloned().collect();
+        models.iter().flat_map(|model| &model.files).chain(&arguments.backends).cloned().collect();
     let [output, page] = OutputFile::reserve_both(
         [arguments.output.as_deref(), arguments.report.as_deref()],
         &inputs,
     )?;
-    let backends = arguments.backends.as_deref().map(backends::read).transpose()?;
-    let divide =
-        |backends: Vec<_>| segments::divide(&mut read, models, &arguments.reading, &backends);
-    let divided = backends.map(divide).transpose()?;
-    let graphs: Vec<_> = read.iter().map(|model| &model.graph).collect();
-    for (graph, path) in graphs.iter().zip(models) {
-        graph.check_plannable().map_err(|error| BadInput::in_file(path, error))?;
-    }
-
-    let progress = Progress::new("planning");
-    let plan_rank = |answer: &mut Answer, rank: usize, graph: &Graph, options: &Options| {
-        let advance = |share| progress.report((rank as f64 + share) / graphs.len() as f64);
-        let plan = if read[rank].is_for_arena { arena::plan_for_arena } else { plan_for_peak };
-        plan(answer, graph, &models[rank], &Options { progress: Some(&advance), ..*options })
+    let backends = arguments.backends.as_deref().map(read_backends).transpose()?;
+    let ranks: Vec<_> = models.iter().map(Model::rank).collect();
+    let strategy = match arguments.strategy {
+        StrategyName::Search => Strategy::Search,
+        StrategyName::Checkpoints => Strategy::Checkpoints,
     };
+    let options = Options { strategy, ..Options::new(arguments.budget.unwrap_or_default()) };
+    let limits = arguments.threads.limits(arguments.time_limit);
+    let planned = with_bar("planning", limits, |limits| {
+        job::plan(&ranks, &backends.unwrap_or_default(), &options.with_limits(limits))
+    });
+
     let mut answer = Answer::default();
-    let mut plan = ranks::plan_job(&mut answer, &graphs, models, &arguments.options(), plan_rank)?;
-    drop(progress);
-    if let Some(divided) = divided {
-        divided.add_to(&mut answer, plan.as_mut());
+    let mut shown = None;
+    let mut points = Vec::new();
+    match &planned {
+        Ok(planned) => {
+            describe(&mut answer, planned, paths);
+            let ranks = planned.ranks.iter().zip(&ranks);
+            if arguments.sweep {
+                let graphs: Vec<_> =
+                    ranks.clone().map(|(it, as_given)| (&*it.graph, as_given.bounded)).collect();
+                points = with_bar("sweeping", limits, |limits| {
+                    lowwater::sweep(&graphs, 0..=u64::MAX, &options.with_limits(limits))
+                })
+                .map_err(|error| BadInput::in_file(&paths[0], error))?;
+                curve::describe(&mut answer, &points, graphs.len());
+            }
+            if let Some((output, plan)) = output.zip(planned.plan().ok()) {
+                output.write(format::plan_to_json(&plan).as_bytes())?;
+            }
+            let pages = ranks.zip(paths).map(|((rank, as_given), path)| {
+                let mut page =
+                    report::rank(path, &rank.graph, rank.plan.as_ref()?, as_given.bounded);
+                // A missed budget is in no plan.
+                rank.verdict
+                    .as_ref()
+                    .err()
+                    .inspect(|miss| page.budget_bytes = Some(miss.budget_bytes));
+                Some(page)
+            });
+            shown = pages.collect();
+        }
+        Err(job::Error::Unsafe(faults)) => refuse(&mut answer, faults),
+        Err(error) => return Err(job_fault(paths, error)),
     }
-    let mut curve = Vec::new();
-    if arguments.sweep && answer.fields.contains_key("ranks") {
-        curve = curve::sweep(&mut answer, &read, &models[0], &arguments.options())?;
-    }
-    if let Some((output, plan)) = output.zip(plan.as_ref()).filter(|_| answer.refusals.is_empty()) {
-        output.write(format::plan_to_json(plan).as_bytes())?;
-    }
-    match (page, plan) {
-        (Some(page), Some(plan)) => report::write(&page, &answer, &read, models, &plan, &curve)?,
+    match (page, shown) {
+        (Some(page), Some(ranks)) => report::write(&page, ranks, &points)?,
         (Some(_), None) => answer.refusals.push("there is no plan, and so no report".into()),
         (None, _) => {}
     }
     Ok(answer)
 }
 
-/// A rank's plan or, if it does not fit, the least one found, and its entry in the JSON.
-type Planned = Result<(Option<RankPlan>, Value), BadInput>;
-
-fn plan_for_peak(answer: &mut Answer, graph: &Graph, path: &Path, options: &Options) -> Planned {
-    match lowwater::plan(graph, options) {
-        Ok(outcome) => {
-            let ops = counted(graph.ops().len(), "operator");
-            answer.lines.push(format!("{}: {ops}", path.display()));
-            let mut entry = describe(answer, graph, &outcome);
-            let plan = arena::add_offsets(answer, &mut entry, graph, &outcome, options);
-            Ok((Some(plan.map_err(|error| BadInput::in_file(path, error))?), entry))
+fn describe(answer: &mut Answer, planned: &Planned, paths: &[PathBuf]) {
+    let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+    let mut entries = Vec::new();
+    for (rank, name) in planned.ranks.iter().zip(&names) {
+        let same = rank.twin.map(|twin| format!("{name}: the same as {}", names[twin]));
+        match (&rank.verdict, same) {
+            (Ok(_), Some(same)) => answer.lines.push(same),
+            (Ok(fit), None) => {
+                answer
+                    .lines
+                    .push(format!("{name}: {}", counted(rank.graph.ops().len(), "operator")));
+                figures::summarise(answer, fit);
+            }
+            (Err(miss), same) => answer.refusals.push(same.unwrap_or(format!("{name}: {miss}"))),
         }
-        Err(error) => {
-            let (PlanError::CannotFit(shortfall) | PlanError::NoFitFound(shortfall)) = &error
-            else {
-                return Err(BadInput::in_file(path, error));
-            };
-            answer.refusals.push(format!("{}: {error}", path.display()));
-            let proved = matches!(error, PlanError::CannotFit(_));
-            Ok((Some(shortfall.least.plan.clone()), shortfall_as_json(graph, shortfall, proved)))
+        let figures = rank.verdict.as_ref().map_or_else(|miss| json!(miss), |fit| json!(fit));
+        entries.push(merged(figures, json!({"model": name, "fits": rank.verdict.is_ok()})));
+    }
+    answer.field("ranks", entries);
+    match &planned.order {
+        Ok(order) if planned.fits() => {
+            if !order.keys.is_empty() {
+                answer.lines.push("The ranks cannot deadlock.".into());
+                answer.row("collectives", order.keys.len());
+                answer.row("added edges", order.edges.iter().map(Vec::len).sum::<usize>());
+            }
+            answer.field("order", order.keys.clone());
         }
+        Ok(_) => {}
+        Err(missing) => answer.lines.push(super::check::unchecked(missing)),
     }
+    let mut divisions = Vec::new();
+    for (rank, name) in planned.ranks.iter().zip(&names) {
+        let Some(division) = &rank.division else { return };
+        answer.lines.push(format!("{name}: segments"));
+        division::summarise(answer, division);
+        divisions.push(merged(division, json!({"model": name})));
+    }
+    answer.field("segmentations", divisions);
 }
 
-impl Arguments {
-    fn options(&self) -> Options<'static> {
-        Options {
-            strategy: match self.strategy {
-                StrategyName::Search => Strategy::Search,
-                StrategyName::Checkpoints => Strategy::Checkpoints,
-            },
-            time_limit: self.time_limit,
-            threads: self.threads.most,
-            ..Options::new(self.budget.unwrap_or_default())
-        }
+fn refuse(answer: &mut Answer, faults: &[Fault]) {
+    answer.refusals.extend(faults.iter().take(MAX_SHOWN_FAULTS).map(Fault::to_string));
+    if let Some(more @ 1..) = faults.len().checked_sub(MAX_SHOWN_FAULTS) {
+        answer.refusals.push(format!("and faults in {more} more keys"));
     }
-}
-
-/// Adds the rows of the summary, and returns the same as JSON.
-fn describe(answer: &mut Answer, graph: &Graph, outcome: &Outcome) -> Value {
-    let plan = &outcome.plan;
-    answer.row("unplanned", size::show(outcome.plain_peak_bytes));
-    answer.row("peak", bytes(plan.peak_bytes));
-    if let Some(budget) = plan.budget_bytes {
-        answer.row("budget", bytes(budget));
-    }
-    answer.row("floor", size::show(outcome.floor_bytes));
-    let (cost, bound) = (percent(outcome.added_cost), percent(outcome.added_cost_bound));
-    answer.row("added cost", format!("{cost} (lower bound {bound})"));
-    answer.row("added FLOPs", percent(outcome.added_flops));
-    answer.row("stopped", why_it_stopped(outcome.stop));
-    json!({
-        "fits": true,
-        "plain_peak_bytes": outcome.plain_peak_bytes,
-        "peak_bytes": plan.peak_bytes,
-        "budget_bytes": plan.budget_bytes,
-        "floor_bytes": outcome.floor_bytes,
-        "repeats": plan.schedule.len() - graph.ops().len(),
-        "added_cost": outcome.added_cost,
-        "added_cost_bound": outcome.added_cost_bound,
-        "added_flops": outcome.added_flops,
-        "stop": outcome.stop,
-        "checkpoints": outcome.checkpoints.as_ref().map(|chosen| list(answer, graph, chosen)),
-    })
-}
-
-fn why_it_stopped(stop: Stop) -> &'static str {
-    match stop {
-        Stop::Optimal => "no plan is better",
-        Stop::NearBound => "within 0.1% of the least possible cost",
-        Stop::WorkLimit => "at the search's work limit",
-        Stop::TimeLimit => "at the time limit",
-        Stop::Reused => "a known plan served",
-        Stop::Solved => "the checkpoint solver finished",
-    }
-}
-
-/// Adds a row for each checkpoint, and returns the same as JSON.
-fn list(answer: &mut Answer, graph: &Graph, chosen: &Checkpoints) -> Value {
-    let [objective, bound, segment] =
-        [chosen.objective_bytes, chosen.objective_bound_bytes, chosen.segment_bytes]
-            .map(size::show);
-    answer.row("objective", format!("{objective} (lower bound {bound}), {segment} in one segment"));
-    answer.row("checkpoints", chosen.tensors.len());
-    let mut tensors = Vec::new();
-    for &id in &chosen.tensors {
-        let (name, tensor) = (&graph.tensor_spec(id).name, &graph.tensors()[id]);
-        let writer = tensor.writer.map(|op| graph.op_spec(op));
-        let (op, module) = writer.map_or(("", ""), |op| (&op.name, &op.module));
-        let place = if module.is_empty() { String::new() } else { format!(" in {module}") };
-        answer
-            .lines
-            .push(format!("    {:>10}  {name}, from {op}{place}", size::show(tensor.bytes)));
-        tensors.push(json!({"name": name, "bytes": tensor.bytes, "op": op, "module": module}));
-    }
-    json!({
-        "objective_bytes": chosen.objective_bytes,
-        "objective_bound_bytes": chosen.objective_bound_bytes,
-        "segment_bytes": chosen.segment_bytes,
-        "tensors": tensors,
-    })
-}
-
-fn shortfall_as_json(graph: &Graph, shortfall: &Shortfall, proved: bool) -> Value {
-    json!({
-        "fits": false,
-        "proved": proved,
-        "budget_bytes": shortfall.budget_bytes,
-        "least_bytes": shortfall.least_bytes,
-        "bound_bytes": shortfall.bound_bytes,
-        "op": shortfall.op_name,
-        "module": graph.op_spec(shortfall.op).module,
-    })
+    let entries = faults.iter().map(|fault| merged(fault, json!({"keys": fault.keys()})));
+    answer.field("faults", entries.collect::<Value>());
 }

@@ -108,8 +108,8 @@ fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, B
 
     let progress = Progress::new("planning");
     let report = |share| progress.report(share);
-    let planning =
-        Options { progress: Some(&report), ..Options::new(arguments.budget.unwrap_or_default()) };
+    let limits = lowwater::Limits { progress: Some(&report), ..arguments.threads.limits(None) };
+    let planning = Options::new(arguments.budget.unwrap_or_default()).with_limits(limits);
     let (executor, threads) = (arguments.executor, arguments.threads.most);
     let settings = Settings { executor, threads, planning, onnxruntime: None };
     let mut session = match Session::new(model, &settings) {

@@ -12,7 +12,7 @@ use crate::flags::Threads;
 use crate::input::read_tflite;
 use crate::models::KernelsName;
 use crate::output_file::OutputFile;
-use crate::progress::Progress;
+use crate::progress::with_bar;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,13 +33,11 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let path = &arguments.model;
     let output = OutputFile::reserve(&arguments.output, slice::from_ref(path))?;
     let file = read_tflite(path)?;
-    let progress = Progress::new("planning");
-    let report = |share| progress.report(share);
-    let options =
-        Options { threads: arguments.threads.most, progress: Some(&report), ..Options::default() };
     let kernels = arguments.kernels.into();
-    let shrunk =
-        shrink(&file, kernels, &options).map_err(|error| BadInput::in_file(path, error))?;
+    let shrunk = with_bar("planning", arguments.threads.limits(None), |limits| {
+        shrink(&file, kernels, &Options::default().with_limits(limits))
+    });
+    let shrunk = shrunk.map_err(|error| BadInput::in_file(path, error))?;
     output.write(&shrunk.file)?;
 
     let mut answer = Answer::default();

@@ -1,7 +1,7 @@
 //! The work that a call may still do, and the threads that it may do it on.
 
-use crate::schedule::Watch;
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
+use crate::work::meter::Watch;
 
 /// What a first packing may take even when no work is left. Only huge problems reach it.
 const OPENING_WORK: u64 = 400_000_000;

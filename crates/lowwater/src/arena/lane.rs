@@ -4,7 +4,7 @@
 use super::exact::{self, Conflicts, Guide, Verdict};
 use super::heuristic::{Climber, Method};
 use super::instance::{Bytes, Instance};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 /// What all lanes know at the start of a round.
 pub(super) struct Round<'a> {

@@ -9,7 +9,7 @@ use super::instance::{Bytes, Instance};
 use super::lane::{Lane, Round};
 use super::split::{Part, split};
 use super::{Buffer, MOST_BYTES, heuristic};
-use crate::schedule::crew::run_all;
+use crate::work::crew::run_all;
 
 /// The work of preparing one buffer, and of a call with none.
 const SETUP_WORK: u64 = 600;
@@ -25,7 +25,7 @@ pub(super) struct Packing {
 }
 
 /// A part, and the search for its lowest packing.
-struct Job {
+struct PartSearch {
     part: Part,
     offsets: Vec<Bytes>,
     lanes: Option<[Mutex<Lane>; 2]>,
@@ -40,27 +40,27 @@ pub(super) fn pack(buffers: &[&Buffer], capacity: Option<u64>, budget: &mut Budg
     let height = |offsets: &[u64]| {
         buffers.iter().zip(offsets).map(|(buffer, offset)| offset + buffer.size).max().unwrap_or(0)
     };
-    let mut limits = Limits {
+    let mut heights = Heights {
         bound: whole.bound().max(height(&offsets) as Bytes),
         capacity: capacity.map(|capacity| capacity.min(2 * MOST_BYTES) as Bytes),
     };
     let found = match budget.open(|meter| heuristic::hinted(&whole, meter)) {
-        Some(hinted) if whole.height(&hinted) <= limits.goal() => hinted,
+        Some(hinted) if whole.height(&hinted) <= heights.goal() => hinted,
         hinted => {
-            let found = search(&whole, &mut limits, budget);
+            let found = search(&whole, &mut heights, budget);
             hinted.filter(|hinted| whole.height(hinted) <= whole.height(&found)).unwrap_or(found)
         }
     };
     whole.sources.iter().zip(found).for_each(|(&source, offset)| offsets[source] = offset as u64);
-    Packing { height: height(&offsets), offsets, bound: limits.bound as u64 }
+    Packing { height: height(&offsets), offsets, bound: heights.bound as u64 }
 }
 
-struct Limits {
+struct Heights {
     bound: Bytes,
     capacity: Option<Bytes>,
 }
 
-impl Limits {
+impl Heights {
     fn goal(&self) -> Bytes {
         self.bound.max(self.capacity.unwrap_or(0))
     }
@@ -70,32 +70,33 @@ impl Limits {
     }
 }
 
-fn search(whole: &Instance, limits: &mut Limits, budget: &mut Budget) -> Vec<Bytes> {
+fn search(whole: &Instance, heights: &mut Heights, budget: &mut Budget) -> Vec<Bytes> {
     let (parts, mut offsets) = split(whole);
-    limits.bound = parts.iter().map(|p| p.base + p.instance.bound()).fold(limits.bound, Bytes::max);
-    let mut jobs: Vec<Job> = budget.open(|meter| {
+    heights.bound =
+        parts.iter().map(|p| p.base + p.instance.bound()).fold(heights.bound, Bytes::max);
+    let mut searches: Vec<PartSearch> = budget.open(|meter| {
         let open = |part: Part| {
-            let offsets = heuristic::opening(&part.instance, limits.goal() - part.base, meter);
-            Job { part, offsets, lanes: None, round_work: 0 }
+            let offsets = heuristic::opening(&part.instance, heights.goal() - part.base, meter);
+            PartSearch { part, offsets, lanes: None, round_work: 0 }
         };
         parts.into_iter().map(open).collect()
     });
-    let mut tallest: BinaryHeap<_> = jobs.iter().map(Job::height).zip(0..).collect();
+    let mut tallest: BinaryHeap<_> = searches.iter().map(PartSearch::height).zip(0..).collect();
     // The tables are large, so only those of the latest part are kept.
     let (mut tables_of, mut conflicts) = (None, None);
     while let Some((height, index)) = tallest.pop()
-        && !limits.is_settled_at(height)
+        && !heights.is_settled_at(height)
         && !budget.is_spent()
     {
-        let job: &mut Job = &mut jobs[index];
+        let search: &mut PartSearch = &mut searches[index];
         if tables_of.replace(index) != Some(index) {
-            conflicts = Conflicts::new(&job.part.instance);
+            conflicts = Conflicts::new(&search.part.instance);
             budget.spend(conflicts.as_ref().map_or(0, |conflicts| conflicts.entries));
         }
-        job.run_round(conflicts.as_ref(), limits, budget);
-        tallest.push((job.height(), index));
+        search.run_round(conflicts.as_ref(), heights, budget);
+        tallest.push((search.height(), index));
     }
-    for Job { part, offsets: own, .. } in jobs {
+    for PartSearch { part, offsets: own, .. } in searches {
         for (&source, offset) in part.instance.sources.iter().zip(own) {
             offsets[source] = part.base + offset;
         }
@@ -103,7 +104,7 @@ fn search(whole: &Instance, limits: &mut Limits, budget: &mut Budget) -> Vec<Byt
     offsets
 }
 
-impl Job {
+impl PartSearch {
     fn height(&self) -> Bytes {
         self.part.base + self.part.instance.height(&self.offsets)
     }
@@ -111,7 +112,7 @@ impl Job {
     fn run_round(
         &mut self,
         conflicts: Option<&Conflicts>,
-        limits: &mut Limits,
+        heights: &mut Heights,
         budget: &mut Budget,
     ) {
         let Part { instance, base } = &self.part;
@@ -122,8 +123,8 @@ impl Job {
             instance,
             conflicts,
             best: &self.offsets,
-            goal: limits.goal() - base,
-            values_gains: limits.capacity.is_none(),
+            goal: heights.goal() - base,
+            values_gains: heights.capacity.is_none(),
             work: self.round_work,
         };
         let lanes = self.lanes.get_or_insert_with(|| Lane::pair(instance).map(Mutex::new));
@@ -136,7 +137,7 @@ impl Job {
         });
         for (found, work) in results {
             budget.spend(work);
-            limits.bound = limits.bound.max(base + found.bound);
+            heights.bound = heights.bound.max(base + found.bound);
             if found.height < instance.height(&self.offsets) {
                 self.offsets = found.offsets;
             }

@@ -1,13 +1,10 @@
 //! The packer's entry point: checks the problem, shares out the work, and validates the answer.
 
-use std::num::NonZeroUsize;
-use std::time::Instant;
-
 use super::budget::Budget;
 use super::pools::{Contents, Task};
 use super::{Aim, Misfit, Options, PackError, Pool, Problem, Solution, Stop, Usage};
 use super::{validate, witness};
-use crate::schedule::Watch;
+use crate::work::meter::Watch;
 
 /// The work allowed at effort 1, for each buffer and in all.
 const WORK_PER_BUFFER: f64 = 1e7;
@@ -18,17 +15,15 @@ const AFTERMATH: u64 = 8;
 /// Packs `problem`, and validates the result.
 pub fn solve(problem: &Problem, options: &Options) -> Result<Solution, PackError> {
     problem.check()?;
-    if options.effort.is_nan() || options.effort < 0.0 {
-        return Err(PackError::BadEffort(options.effort));
+    if options.limits.effort.is_nan() || options.limits.effort < 0.0 {
+        return Err(PackError::BadEffort(options.limits.effort));
     }
     check_pins(problem)?;
-    let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let watch = Watch::new(options.cancel, deadline, options.progress);
+    let watch = Watch::new(&options.limits);
     let usual_work = MOST_WORK.min(WORK_PER_BUFFER * problem.buffers.len() as f64);
-    let work = (options.effort * usual_work) as u64;
+    let work = (options.limits.effort * usual_work) as u64;
     watch.expect(work);
-    let threads = options.threads.or_else(|| std::thread::available_parallelism().ok());
-    let threads = threads.map_or(1, NonZeroUsize::get);
+    let threads = options.limits.thread_count();
     let budget = |left| Budget { watch: &watch, threads, left };
     // Capped so that a misfit is reported promptly even when the effort has no limit.
     let aftermath = work.min(usual_work as u64) / AFTERMATH;
@@ -90,7 +85,7 @@ pub fn solve(problem: &Problem, options: &Options) -> Result<Solution, PackError
             Err(misfit(problem, pool, overload.or_else(shrunk), solution))
         }
     };
-    if watch.is_cancelled() { Err(PackError::Cancelled) } else { result }
+    if options.limits.is_cancelled() { Err(PackError::Cancelled) } else { result }
 }
 
 fn without_capacities(mut problem: Problem) -> Problem {

@@ -5,7 +5,7 @@ use index_vec::{IndexVec, index_vec};
 use super::merged::{KeyId, Merged};
 use super::sort::{Sorted, sort};
 use crate::graph::OpId;
-use crate::schedule::random::Random;
+use crate::work::random::Random;
 
 /// The turn of a rank's last collective. Turns are spread below it so that ranks weigh the same.
 const LAST_TURN: u64 = 1 << 32;

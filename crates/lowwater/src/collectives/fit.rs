@@ -2,15 +2,14 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::time::Instant;
 
 use super::sort::Sorted;
 use super::twins::first_twins;
 use super::{Job, Order, alternatives};
 use crate::check::replay;
 use crate::graph::{Graph, OpId};
-use crate::schedule::random::Random;
-use crate::{Goal, Options, PlanError, schedule};
+use crate::schedule::{self, Goal, Options, PlanError};
+use crate::work::random::Random;
 
 /// Orders are compared at this share of the effort. The winner is then planned at all of it.
 const TRIAL_EFFORT: f64 = 0.05;
@@ -52,15 +51,15 @@ impl Job<'_> {
     /// Calls `plan_rank` with each rank, its graph with an order's edges, and its options.
     ///
     /// Ranks that would get the same graph, keys and groups aside, share one call and its result.
-    /// The time limit is for the whole job. A percentage is of the peak of a graph as it was given.
+    /// The deadline is for the whole job. A percentage is of the peak of a graph as it was given.
     pub fn fit<T: Clone, E>(
         &self,
         options: &Options,
         plan_rank: impl Fn(usize, &Graph, &Options) -> Result<Attempt<T>, E>,
     ) -> Result<Fitted<T>, E> {
-        let (started, twins) = (Instant::now(), first_twins(self.merged.graphs));
+        let twins = first_twins(self.merged.graphs);
         let distinct = (0..twins.len()).filter(|&rank| twins[rank] == rank).collect();
-        let fitter = Fitter { job: self, options, plan_rank, started, twins, distinct };
+        let fitter = Fitter { job: self, options, plan_rank, twins, distinct };
         let mut best = fitter.plan_all(self.order(), 1.0)?;
         let is_order_to_blame = |(rank, edges): (&Attempt<T>, &Vec<_>)| {
             rank.excess_bytes == best.excess_bytes() && !edges.is_empty()
@@ -86,7 +85,6 @@ struct Fitter<'a, F> {
     job: &'a Job<'a>,
     options: &'a Options<'a>,
     plan_rank: F,
-    started: Instant,
     /// The first twin of each rank.
     twins: Vec<usize>,
     /// The ranks that are their own first twin.
@@ -110,9 +108,7 @@ impl<'a, T: Clone, E, F: Fn(usize, &Graph, &Options) -> Result<Attempt<T>, E>> F
 
     /// The options of the next of `calls` that share the time left.
     fn options(&self, effort: f64, calls: usize) -> Options<'a> {
-        let left = self.options.time_limit.map(|all| all.saturating_sub(self.started.elapsed()));
-        let time_limit = left.map(|left| left / u32::try_from(calls).unwrap_or(u32::MAX));
-        Options { effort: self.options.effort * effort, time_limit, ..*self.options }
+        self.options.with_limits(self.options.limits.scaled(effort).first_of(calls))
     }
 
     fn plan(&self, rank: usize, edges: &[[OpId; 2]], effort: f64) -> Result<Attempt<T>, E> {
@@ -161,7 +157,7 @@ impl<'a, T: Clone, E, F: Fn(usize, &Graph, &Options) -> Result<Attempt<T>, E>> F
         }
         // Nothing fits in no bytes, and the refusal has both the least peak and a bound.
         let goal = Goal::Budget(0);
-        match crate::plan(graph, &Options { goal, known: Some(&once.schedule), ..options }) {
+        match schedule::plan(graph, &Options { goal, known: Some(&once.schedule), ..options }) {
             Err(PlanError::CannotFit(short) | PlanError::NoFitFound(short)) => {
                 let (peak_bytes, bound_bytes) = (short.least_bytes, short.bound_bytes);
                 schedule::order::Order { schedule: short.least.schedule, peak_bytes, bound_bytes }
@@ -196,8 +192,7 @@ impl<'a, T: Clone, E, F: Fn(usize, &Graph, &Options) -> Result<Attempt<T>, E>> F
         let mut next = Some(self.job.first.clone());
         while let Some(sorted) = next {
             leader = self.challenge(leader, sorted, &mut known)?;
-            let is_out_of_time = self.options(1.0, 1).time_limit.is_some_and(|it| it.is_zero());
-            if leader.excess_bytes == 0 || is_out_of_time {
+            if leader.excess_bytes == 0 || self.options.limits.is_out_of_time() {
                 break;
             }
             let step =

@@ -1,9 +1,9 @@
 //! Why a graph is not deployed.
 
 use super::Placed;
-use crate::PlanError;
 use crate::arena::PackError;
 use crate::check::CheckError;
+use crate::schedule::PlanError;
 use crate::size::{show, show_at_least};
 
 /// A budget that no arena met.

@@ -8,12 +8,10 @@ mod place;
 #[cfg(test)]
 mod tests;
 
-use std::time::Instant;
-
 use crate::check::{check, replay};
 use crate::graph::{Graph, OpId};
 use crate::schedule::order::{self, Order};
-use crate::{Goal, Options, PlanError, arena};
+use crate::schedule::{self, Goal, Options, PlanError};
 pub use error::{DeployError, OverBudget, Overflow};
 pub use place::{Placed, place};
 
@@ -56,9 +54,9 @@ impl Deployment {
 pub fn deploy(graph: &Graph, options: &Options) -> Result<Deployment, DeployError> {
     let plain_peak_bytes = replay(graph, graph.plain_order())?.peak_bytes;
     let baseline_bytes = options.baseline_bytes.unwrap_or(plain_peak_bytes);
-    let budget = crate::planner::budget_of(options, baseline_bytes)?;
-    let deployer = Deployer { graph, options, started: Instant::now() };
-    let order = order::search(graph, &deployer.options_now());
+    let budget = schedule::budget_of(options, baseline_bytes)?;
+    let deployer = Deployer { graph, options };
+    let order = order::search(graph, options);
     let mut placed = deployer.reorder(&order, plain_peak_bytes);
     let fits = |placed: &Placed| budget.is_none_or(|bytes| placed.arena_bytes <= bytes);
     let is_settled = placed.as_ref().is_ok_and(fits) && options.goal != Goal::LeastPeak;
@@ -85,21 +83,11 @@ type Attempt = Result<Placed, DeployError>;
 struct Deployer<'a> {
     graph: &'a Graph,
     options: &'a Options<'a>,
-    started: Instant,
 }
 
-impl<'a> Deployer<'a> {
-    fn options_now(&self) -> Options<'a> {
-        let time_limit =
-            self.options.time_limit.map(|all| all.saturating_sub(self.started.elapsed()));
-        Options { time_limit, ..*self.options }
-    }
-
+impl Deployer<'_> {
     fn place(&self, schedule: &[OpId]) -> Attempt {
-        let Options { effort, time_limit, threads, cancel, progress, .. } = self.options_now();
-        let (aim, effort) = (arena::Aim::Lowest, effort * PACKING_EFFORT);
-        let options = arena::Options { aim, effort, time_limit, threads, cancel, progress };
-        place(self.graph, schedule, &options)
+        place(self.graph, schedule, &self.options.limits.scaled(PACKING_EFFORT).into())
     }
 
     /// A lower peak may pack worse, so the plain order gets its turn whenever it could win.
@@ -120,8 +108,8 @@ impl<'a> Deployer<'a> {
         reordered: Attempt,
     ) -> Result<(Attempt, u64), DeployError> {
         let search = |goal| {
-            let options = Options { goal, known: Some(&order.schedule), ..self.options_now() };
-            crate::plan(self.graph, &options)
+            let options = Options { goal, known: Some(&order.schedule), ..*self.options };
+            schedule::plan(self.graph, &options)
         };
         let mut bound_bytes = self.graph.floor().0;
         let mut target = budget.filter(|&bytes| bytes >= bound_bytes);

@@ -1,13 +1,12 @@
 //! Gives a schedule its offsets.
 
-use std::time::Instant;
-
 use super::layout::{Layout, Sharing};
 use super::{DeployError, Overflow};
 use crate::arena::{self, Misfit, PackError, Solution};
 use crate::check::{Proof, check, replay};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
+use crate::work::limits::Limits;
 
 /// A schedule and its offsets, which the checker has proved.
 #[derive(Clone, Debug)]
@@ -60,27 +59,22 @@ pub fn place(
 ) -> Result<Placed, DeployError> {
     let peak_bytes = replay(graph, schedule)?.peak_bytes;
     let lifetimes = arena::lifetimes(graph, schedule);
-    let started = Instant::now();
-    let in_time_left = |options| {
-        let arena::Options { time_limit, .. } = options;
-        let time_limit = time_limit.map(|all| all.saturating_sub(started.elapsed()));
-        arena::Options { time_limit, ..options }
-    };
-    let hurried = arena::Options { effort: 0.0, progress: None, ..*options };
+    let limits = Limits { effort: 0.0, progress: None, ..options.limits };
+    let hurried = arena::Options { limits, ..*options };
     let mut attempts: Vec<Attempt> = Vec::new();
     let mut queue = Vec::new();
     for sharing in [Sharing::All, Sharing::Needed, Sharing::WithoutParts] {
         let layout = Layout::new(graph, &lifetimes, sharing, peak_bytes)?;
         if queue.iter().all(|other: &Attempt| other.layout.problem != layout.problem) {
-            queue.push(Attempt::new(layout, &in_time_left(hurried))?);
+            queue.push(Attempt::new(layout, &hurried)?);
         }
     }
     queue.sort_by_key(Attempt::rank);
-    let thorough = arena::Options { effort: options.effort / queue.len() as f64, ..*options };
+    let limits = Limits { effort: options.limits.effort / queue.len() as f64, ..options.limits };
+    let thorough = arena::Options { limits, ..*options };
     for attempt in queue {
         let is_open = attempts.iter().chain([&attempt]).all(|best| best.may_lose_to(&attempt));
-        let options = in_time_left(thorough);
-        attempts.push(if is_open { Attempt::new(attempt.layout, &options)? } else { attempt });
+        attempts.push(if is_open { Attempt::new(attempt.layout, &thorough)? } else { attempt });
     }
     let best = attempts.into_iter().min_by_key(Attempt::rank).expect("there is always one layout");
     if let Some(misfit) = best.misfit {

@@ -7,6 +7,7 @@ use crate::check::random_graph::random_graph;
 use crate::format::{graph_from_json, plan_from_json, plan_to_json};
 use crate::graph::{OverlapSpec, PartSpec, PoolSpec};
 use crate::plan::{Placement, Plan, RankPlan};
+use crate::{Limits, arena};
 
 /// A random graph, with every offer of storage, alignment and pool that it will accept.
 fn random_sharing_graph(rng: &mut Rng) -> Graph {
@@ -49,7 +50,7 @@ fn random_schedule(graph: &Graph, rng: &mut Rng) -> Vec<OpId> {
 }
 
 fn hurried() -> arena::Options<'static> {
-    arena::Options { effort: 0.0, ..arena::Options::default() }
+    Limits::default().scaled(0.0).into()
 }
 
 /// Compares every pair of lifetimes. `placements` are in their order.
@@ -151,7 +152,8 @@ fn a_graph_too_long_for_the_beam_is_ordered_in_windows() {
     };
     let ops: Vec<_> = (1..2000).map(op).collect();
     let graph = graph(tensors, &Vec::from_iter(ops.iter().map(String::as_str)), json!({})).unwrap();
-    let order = order::search(&graph, &Options { effort: 0.05, ..Options::default() });
+    let order =
+        order::search(&graph, &Options::default().with_limits(Limits::default().scaled(0.05)));
     let [plain, found] = [graph.plain_order(), &order.schedule].map(|s| replay(&graph, s).unwrap());
     assert_eq!(found.peak_bytes, order.peak_bytes);
     assert!(order.bound_bytes < found.peak_bytes && found.peak_bytes < plain.peak_bytes * 9 / 10);
@@ -297,12 +299,4 @@ fn a_budget_recomputes_only_when_it_must() {
     let Err(DeployError::OverBudget(over)) = within(89) else { panic!("89 bytes cannot fit") };
     assert!(over.is_proved());
     assert_eq!(within(over.least.arena_bytes).unwrap().placed.arena_bytes, 91);
-}
-
-#[test]
-fn a_time_limit_is_spent_only_once() {
-    let (graph, second) = (random_graph(&mut Rng::with_seed(0)), std::time::Duration::from_secs(1));
-    let options = Options { time_limit: Some(second), ..Options::default() };
-    let deployer = Deployer { graph: &graph, options: &options, started: Instant::now() - second };
-    assert!(deployer.options_now().time_limit.is_some_and(|left| left.is_zero()));
 }

@@ -3,7 +3,7 @@
 use super::VERSION;
 use crate::graph::GraphError;
 
-/// A fault in a graph or plan file. The caller adds the file's name.
+/// A fault in a file. The caller adds the file's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FormatError {
     /// Broken JSON, or a field that is missing, unknown or of the wrong type.
@@ -39,6 +39,17 @@ pub enum FormatError {
         /// The file's version.
         found: u64,
     },
+    /// A fault in a file of back ends.
+    #[error("line {line}: {cause}")]
+    Backend {
+        /// Counted from 1.
+        line: usize,
+        /// What is wrong.
+        cause: String,
+    },
+    /// A file of back ends that has none.
+    #[error("there is no [[backend]] table")]
+    NoBackend,
     /// Well-formed JSON that describes no valid graph.
     #[error(transparent)]
     Graph(#[from] GraphError),

@@ -1,5 +1,6 @@
-//! Graphs and plans as versioned JSON. `docs/formats.md` describes both.
+//! Graphs and plans as versioned JSON. `docs/formats.md` describes both. Back ends are TOML.
 
+mod backends;
 mod error;
 mod outline;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::graph::{Graph, GraphError, GraphSpec, MAX_OPS, OpSpec, PoolSpec, TensorSpec};
 use crate::plan::{Plan, RankPlan};
+pub use backends::backends_from_toml;
 pub use error::FormatError;
 use outline::Outline;
 

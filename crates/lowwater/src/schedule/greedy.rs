@@ -2,10 +2,10 @@
 
 use std::cmp::Reverse;
 
-use super::meter::Meter;
 use super::moves::{Eviction, Moves, earliest_anchor, latest_anchor};
 use super::timeline::{RunId, Timeline};
 use crate::graph::TensorId;
+use crate::work::meter::Meter;
 
 const PRICE_GROWTH: f64 = 1.3;
 /// Idle sweeps raise the price ever faster. When they do so by this much, nothing is left.

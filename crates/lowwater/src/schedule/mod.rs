@@ -3,16 +3,18 @@
 mod aim;
 mod anneal;
 pub mod checkpoints;
-pub(crate) mod crew;
 pub(crate) mod cut;
 mod greedy;
-pub(crate) mod meter;
 mod moves;
+mod options;
 pub mod order;
+mod outcome;
+mod planner;
 mod problem;
-pub(crate) mod random;
 mod search;
 mod timeline;
 
-pub(crate) use meter::Watch;
-pub(crate) use search::{Found, Search};
+pub use options::{Goal, Options, Strategy};
+pub use outcome::{Outcome, PlanError, Shortfall, Stop};
+pub(crate) use planner::budget_of;
+pub use planner::plan;

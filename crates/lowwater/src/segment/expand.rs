@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::dag::Direction;
 use super::layout::{Layout, Part};
 use crate::schedule::cut::network::{Network, SINK, SOURCE, UNBOUNDED};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 /// The worth of an operator that is wanted in the segment: more than all of a graph's bytes.
 const WANTED: i128 = 1 << 64;

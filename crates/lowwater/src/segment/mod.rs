@@ -16,6 +16,7 @@ mod outcome;
 mod problem;
 mod search;
 mod separate;
+mod spec;
 mod splits;
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,7 @@ mod ties;
 use index_vec::IndexVec;
 
 use crate::graph::{Graph, OpId};
+use crate::work::limits::Limits;
 use admit::Admission;
 pub use backend::{Backend, BatchRules, Rules, Support};
 use constraints::Unit;
@@ -31,6 +33,7 @@ use dag::Dag;
 pub use outcome::{KindCost, Reason, Segment, Segmentation, Stop, Turn};
 use problem::{Assignment, Problem};
 pub use separate::{keep_together, separate};
+pub use spec::BackendSpec;
 
 /// Segments `graph` among `backends`. Each in turn chooses among the operators that are left.
 ///
@@ -46,6 +49,11 @@ pub use separate::{keep_together, separate};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn segment(graph: &Graph, backends: &[Backend]) -> Segmentation {
+    segment_within(graph, backends, &Limits::default())
+}
+
+/// [`segment`], within `limits`. Cut short, it still returns a valid division.
+pub fn segment_within(graph: &Graph, backends: &[Backend], limits: &Limits) -> Segmentation {
     let (mut dag, mut node_of) = Dag::new(graph);
     let mut owner: IndexVec<OpId, Option<usize>> = graph.ops().iter().map(|_| None).collect();
     let (mut segments, mut turns) = (Vec::new(), Vec::new());
@@ -53,7 +61,7 @@ pub fn segment(graph: &Graph, backends: &[Backend]) -> Segmentation {
         let open: Vec<_> = node_of.indices().filter(|&op| owner[op].is_none()).collect();
         let admission = Admission::new(graph, backend, &open, &node_of, dag.len());
         let problem = Problem { dag: &dag, units: &admission.units, rules: &backend.rules };
-        let found = search::solve(problem, &admission.ties);
+        let found = search::solve(problem, &admission.ties, limits);
 
         let mut members = vec![Vec::new(); found.assignment.count()];
         for &op in graph.plain_order() {

@@ -70,6 +70,8 @@ pub enum Stop {
     Settled,
     /// The search's work ran out.
     WorkLimit,
+    /// The deadline passed.
+    TimeLimit,
 }
 
 /// Why a back end did not take an operator.

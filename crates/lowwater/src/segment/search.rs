@@ -8,7 +8,8 @@ use super::layout::Layout;
 use super::problem::{Assignment, Problem};
 use super::ties::{self, Tie};
 use super::{Stop, exact, layers};
-use crate::schedule::meter::{Meter, Watch};
+use crate::work::limits::Limits;
+use crate::work::meter::{Meter, Watch};
 
 /// Each stage may do this much work, and `WORK_PER_NODE` more for each node.
 const BASE_WORK: u64 = 10_000_000;
@@ -24,9 +25,11 @@ pub(super) struct Found {
     pub stop: Stop,
 }
 
-pub(super) fn solve(problem: Problem, ties: &[Tie]) -> Found {
-    let watch = Watch::new(None, None, None);
-    let meter = || watch.meter(BASE_WORK + WORK_PER_NODE * problem.dag.len() as u64);
+pub(super) fn solve(problem: Problem, ties: &[Tie], limits: &Limits) -> Found {
+    let watch = Watch::new(limits);
+    let work = BASE_WORK + WORK_PER_NODE * problem.dag.len() as u64;
+    watch.expect(work);
+    let meter = || watch.meter((work as f64 * limits.effort) as u64);
     let mut found = if ties.is_empty() {
         solve_untied(problem, meter)
     } else {
@@ -42,6 +45,8 @@ pub(super) fn solve(problem: Problem, ties: &[Tie]) -> Found {
     if let Some((better, stop)) = exact::search(problem, ties, problem.score(&found.assignment)) {
         found.assignment = better.unwrap_or(found.assignment);
         found.stop = stop;
+    } else if watch.timed_out() {
+        found.stop = Stop::TimeLimit;
     }
     found
 }

@@ -8,7 +8,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::constraints::{Clusters, Unit};
 use super::dag::Dag;
 use super::problem::{Assignment, Problem};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 /// The work of one round, for each node.
 const ROUND_WORK: u64 = 40;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use lowwater::graph::{Graph, GraphSpec, MAX_TOTAL, OpId, OpSpec};
-use lowwater::{Goal, Options, PlanError, Stop, Strategy, plan};
+use lowwater::{Goal, Limits, Options, PlanError, Stop, Strategy, plan};
 
 use crate::graphs::{Builder, backward, chain, forward};
 use crate::{added_cost, try_plan};
@@ -93,7 +93,7 @@ fn a_known_schedule_is_reused_only_if_it_is_valid_and_fits() {
     let known = try_plan(&graph, Goal::Budget(600), 0.1).unwrap().schedule;
     let with = |known: &[OpId], budget, reuse| {
         let options = Options { known: Some(known), reuse, ..Options::new(Goal::Budget(budget)) };
-        plan(&graph, &Options { effort: 0.1, ..options }).unwrap()
+        plan(&graph, &options.with_limits(Limits::default().scaled(0.1))).unwrap()
     };
     let reused = with(&known, 1500, true);
     assert_eq!((&reused.schedule, reused.stop), (&known, Stop::Reused));
@@ -129,14 +129,15 @@ fn options_that_are_not_amounts_are_refused() {
 #[test]
 fn an_endless_search_ends_when_cancelled_or_out_of_time() {
     let graph = chain(200);
-    let endless = Options { effort: 1e30, ..Options::new(Goal::Budget(900)) };
-    let timed = Options { time_limit: Some(Duration::from_millis(500)), ..endless };
-    let outcome = plan(&graph, &Options { goal: Goal::WithinForward, ..timed }).unwrap();
+    let endless = Limits::default().scaled(1e30);
+    let timed = endless.with_time_limit(Duration::from_millis(500));
+    let outcome = plan(&graph, &Options::default().with_limits(timed)).unwrap();
     assert_eq!(outcome.stop, Stop::TimeLimit);
 
     let cancel = AtomicBool::new(false);
     let press = |_| cancel.store(true, Relaxed);
-    let cancelled = Options { cancel: Some(&cancel), progress: Some(&press), ..endless };
+    let limits = Limits { cancel: Some(&cancel), progress: Some(&press), ..endless };
+    let cancelled = Options::new(Goal::Budget(900)).with_limits(limits);
     assert!(matches!(plan(&graph, &cancelled), Err(PlanError::Cancelled)));
 }
 
@@ -144,9 +145,9 @@ fn an_endless_search_ends_when_cancelled_or_out_of_time() {
 fn progress_rises_to_one() {
     let shares = Mutex::new(Vec::new());
     let record = |share| shares.lock().unwrap().push(share);
-    let options =
-        Options { progress: Some(&record), threads: 1.try_into().ok(), ..Options::default() };
-    plan(&chain(60), &Options { effort: 0.3, ..options }).unwrap();
+    let limits =
+        Limits { progress: Some(&record), threads: 1.try_into().ok(), ..Limits::default() };
+    plan(&chain(60), &Options::default().with_limits(limits.scaled(0.3))).unwrap();
     let shares = shares.into_inner().unwrap();
     assert!(shares.is_sorted() && shares.last() == Some(&1.0));
     assert!(shares.iter().any(|share| (0.3..0.7).contains(share)));

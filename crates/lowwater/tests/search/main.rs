@@ -10,10 +10,10 @@ mod shared;
 mod sweep;
 
 use lowwater::graph::Graph;
-use lowwater::{Goal, Options, Outcome, PlanError};
+use lowwater::{Goal, Limits, Options, Outcome, PlanError};
 
 fn try_plan(graph: &Graph, goal: Goal, effort: f64) -> Result<Outcome, PlanError> {
-    lowwater::plan(graph, &Options { effort, ..Options::new(goal) })
+    lowwater::plan(graph, &Options::new(goal).with_limits(Limits::default().scaled(effort)))
 }
 
 fn added_cost(graph: &Graph, outcome: &Outcome) -> u64 {

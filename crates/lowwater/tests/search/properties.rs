@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use fastrand::Rng;
 use lowwater::check::check;
 use lowwater::graph::Graph;
-use lowwater::{Goal, Options, Outcome, PlanError};
+use lowwater::{Goal, Limits, Options, Outcome, PlanError};
 
 use crate::{added_cost, graphs, try_plan};
 
@@ -87,7 +87,11 @@ fn the_number_of_threads_does_not_change_the_plan() {
     for goal in [between, Goal::LeastPeak, Goal::WithinForward] {
         let with = |threads| {
             let threads = NonZeroUsize::new(threads);
-            let options = Options { threads, effort: EFFORT, ..Options::new(goal) };
+            let options = Options::new(goal).with_limits(Limits {
+                threads,
+                effort: EFFORT,
+                ..Limits::default()
+            });
             lowwater::plan(&graph, &options).unwrap().schedule
         };
         let alone = with(1);

@@ -8,14 +8,14 @@ use fastrand::Rng;
 use lowwater::check::replay;
 use lowwater::deploy::deploy;
 use lowwater::graph::Graph;
-use lowwater::{Bounded, Goal, Options, PlanError, Point, SweepError, sweep};
+use lowwater::{Bounded, Goal, Limits, Options, PlanError, Point, SweepError, sweep};
 
 use crate::{graphs, try_plan};
 
 const EFFORT: f64 = 0.05;
 
 fn options() -> Options<'static> {
-    Options { effort: EFFORT, ..Options::default() }
+    Options::default().with_limits(Limits::default().scaled(EFFORT))
 }
 
 fn curve(graph: &Graph, bounded: Bounded) -> Vec<Point> {
@@ -66,7 +66,8 @@ fn an_arena_costs_exactly_what_is_shown() {
 fn a_range_holds_the_budgets_and_threads_change_nothing() {
     let graph = graphs::chain(16);
     let with_threads = |threads| {
-        let options = Options { threads: NonZeroUsize::new(threads), ..options() };
+        let options = options()
+            .with_limits(Limits { threads: NonZeroUsize::new(threads), ..options().limits });
         sweep(&[(&graph, Bounded::Peak)], 650..=1250, &options).unwrap()
     };
     let points = with_threads(1);
@@ -80,12 +81,13 @@ fn it_reports_progress_and_can_be_cancelled() {
     let graph = graphs::chain(8);
     let shares = Mutex::new(Vec::new());
     let record = |share| shares.lock().unwrap().push(share);
-    let watched = Options { progress: Some(&record), ..options() };
+    let watched = options().with_limits(Limits { progress: Some(&record), ..options().limits });
     sweep(&[(&graph, Bounded::Peak)], 0..=u64::MAX, &watched).unwrap();
     let shares = shares.into_inner().unwrap();
     assert_eq!(shares.iter().position(|&share| share >= 1.0), Some(shares.len() - 1));
 
-    let cancelled = Options { cancel: Some(&AtomicBool::new(true)), ..options() };
+    let cancel = AtomicBool::new(true);
+    let cancelled = options().with_limits(Limits { cancel: Some(&cancel), ..options().limits });
     let result = sweep(&[(&graph, Bounded::Peak)], 0..=u64::MAX, &cancelled);
     assert!(matches!(result, Err(SweepError::Plan(PlanError::Cancelled))));
 }

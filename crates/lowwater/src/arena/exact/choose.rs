@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::state::{DONE, DeadEnd, State};
 use crate::arena::heuristic::Trait;
 use crate::arena::instance::{Bytes, Instance};
-use crate::schedule::random::Random;
+use crate::work::random::Random;
 
 /// The dead ends allowed to the shortest runs.
 const RESTART_UNIT: u64 = 100;

@@ -14,7 +14,7 @@ pub(super) use choose::Guide;
 pub(super) use conflicts::Conflicts;
 
 use super::instance::{Bytes, Instance};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 use blame::Blame;
 use state::{DeadEnd, Mark, State};
 
@@ -24,7 +24,7 @@ pub(super) enum Verdict {
     Unknown,
 }
 
-enum Step {
+enum Branch {
     Place,
     /// Holds the blame for the failure of placing the item.
     Deny(Blame),
@@ -33,7 +33,7 @@ enum Step {
 
 struct Search<'a> {
     state: State<'a>,
-    path: Vec<(Step, usize, Mark)>,
+    path: Vec<(Branch, usize, Mark)>,
     /// Whether to try every offset where windows give no better step. That is slow, and exact.
     creeps: bool,
     /// Whether offsets were skipped for want of creeping, so that failure proves nothing.
@@ -76,7 +76,7 @@ impl Search<'_> {
             let mut outcome = if self.state.denied[item].is_some() {
                 self.lift(item)
             } else {
-                self.path.push((Step::Place, item, self.state.mark()));
+                self.path.push((Branch::Place, item, self.state.mark()));
                 self.state.place(item)
             };
             while let Err(dead_end) = outcome {
@@ -95,7 +95,7 @@ impl Search<'_> {
     }
 
     fn lift(&mut self, item: usize) -> Result<(), DeadEnd> {
-        self.path.push((Step::Lift, item, self.state.mark()));
+        self.path.push((Branch::Lift, item, self.state.mark()));
         let lowest = self.state.lowest[item];
         let (mut next, mut stalls) = (None, false);
         for rest in self.state.rests(item) {
@@ -122,25 +122,25 @@ impl Search<'_> {
             state.work += neighbours.len() / 2 + state.lowest.len() / 32;
             let changed = |set: &blame::ItemSet| state.changed_since(mark).any(|i| set.contains(i));
             let to_blame = match step {
-                Step::Place => {
+                Branch::Place => {
                     let sensitive =
                         if state.conflicts.has_holes { &blame.items } else { &blame.blocked };
                     changed(&blame.items) || neighbours.iter().any(|n| sensitive.contains(n.other))
                 }
-                Step::Deny(_) => changed(&blame.blocked),
-                Step::Lift => blame.items.contains(item),
+                Branch::Deny(_) => changed(&blame.blocked),
+                Branch::Lift => blame.items.contains(item),
             };
             state.undo(mark);
             match step {
                 _ if !to_blame => {}
-                Step::Lift => blame.add_blockers(state, item),
-                Step::Deny(placing) => {
+                Branch::Lift => blame.add_blockers(state, item),
+                Branch::Deny(placing) => {
                     blame.add_all(&placing);
                     blame.discharge(state);
                 }
-                Step::Place => {
+                Branch::Place => {
                     blame.items.insert(item);
-                    self.path.push((Step::Deny(blame), item, mark));
+                    self.path.push((Branch::Deny(blame), item, mark));
                     state.deny(item);
                     return Some(item);
                 }

@@ -6,8 +6,8 @@
 use super::span_tree::SpanTree;
 use super::{Trait, first_fit, ranking, skyline};
 use crate::arena::instance::{Bytes, Instance};
-use crate::schedule::meter::Meter;
-use crate::schedule::random::Random;
+use crate::work::meter::Meter;
+use crate::work::random::Random;
 
 /// The passes without a gain after which a climb is given up.
 const PATIENCE: u32 = 24;

@@ -2,7 +2,7 @@
 
 use super::occupancy::Occupancy;
 use crate::arena::instance::{Bytes, Instance};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 /// Packs the items in `order`, or returns `None` if `meter` runs out.
 pub(super) fn pack(instance: &Instance, order: &[usize], meter: &mut Meter) -> Option<Vec<Bytes>> {

@@ -9,7 +9,7 @@ mod span_tree;
 pub(super) use climb::{Climber, Method};
 
 use super::instance::{Bytes, Instance, Item};
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 use span_tree::SpanTree;
 
 /// What earns an item an early turn.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::oracle::tiling;
+use crate::Limits;
 use crate::arena::{Aim, Buffer, Gap, Options, PackError, Pool, Problem, Solution, Stop};
 use crate::arena::{solve, validate};
 
@@ -21,7 +22,7 @@ fn pool(capacity: Option<u64>) -> Pool {
 fn a_free_gap_below_the_first_buffer_is_used() {
     let pinned = Buffer { offset: Some(64), ..Buffer::new("pinned", 0..4, 32) };
     let problem = Problem::new(vec![pinned, Buffer::new("small", 1..3, 64)]);
-    let hasty = Options { effort: 0.0, ..Options::default() };
+    let hasty = Options::from(Limits::default().scaled(0.0));
     assert_eq!(solve(&problem, &hasty).unwrap().offsets, [64, 0]);
 }
 
@@ -133,9 +134,10 @@ fn the_validator_names_what_is_wrong() {
 #[test]
 fn a_search_without_a_work_limit_ends_when_told_to() {
     let problem = Problem::new(tiling(&mut Rng::with_seed(1), 60, 3000, 400));
-    let endless = Options { effort: f64::INFINITY, ..Options::default() };
-    let timed = solve(&problem, &Options { time_limit: Some(Duration::ZERO), ..endless });
+    let endless = Limits::default().scaled(f64::INFINITY);
+    let timed = solve(&problem, &endless.with_time_limit(Duration::ZERO).into());
     assert_eq!(timed.unwrap().stop, Stop::TimeLimit);
-    let cancelled = solve(&problem, &Options { cancel: Some(&AtomicBool::new(true)), ..endless });
+    let cancelled =
+        solve(&problem, &Limits { cancel: Some(&AtomicBool::new(true)), ..endless }.into());
     assert!(matches!(cancelled, Err(PackError::Cancelled)));
 }

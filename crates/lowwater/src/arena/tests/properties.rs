@@ -5,13 +5,18 @@ use std::num::NonZeroUsize;
 use fastrand::Rng;
 
 use super::oracle::{Features, bits_at, fits, random_buffers, tiling, tiling_with_windows};
+use crate::Limits;
 use crate::arena::exact::{self, Conflicts, Guide, Verdict};
 use crate::arena::instance::Instance;
 use crate::arena::{Aim, Buffer, Options, PackError, Pool, Problem, Stop, solve, validate};
-use crate::schedule::Watch;
+use crate::work::meter::Watch;
 
 fn options() -> Options<'static> {
-    Options { threads: Some(NonZeroUsize::MIN), ..Options::default() }
+    at_effort(1.0)
+}
+
+fn at_effort(effort: f64) -> Options<'static> {
+    Limits { effort, threads: Some(NonZeroUsize::MIN), ..Limits::default() }.into()
 }
 
 #[test]
@@ -34,7 +39,7 @@ fn the_height_is_the_oracles_and_is_proved() {
 /// The heuristics settle most small problems, which would hide pruning that cuts too much.
 #[test]
 fn the_exact_search_alone_never_refutes_a_packing_that_exists() {
-    let watch = Watch::new(None, None, None);
+    let watch = Watch::new(&Limits::default());
     for seed in 0..3000 {
         let mut rng = Rng::with_seed(seed);
         let (buffers, height) = if seed % 3 == 0 {
@@ -43,7 +48,7 @@ fn the_exact_search_alone_never_refutes_a_packing_that_exists() {
             (buffers, 14)
         } else {
             let buffers = random_buffers(&mut rng, 9, Features::from_bits(seed));
-            let hasty = Options { effort: 0.002, ..options() };
+            let hasty = at_effort(0.002);
             let Ok(known) = solve(&Problem::new(buffers.clone()), &hasty) else { continue };
             (buffers, known.height())
         };
@@ -126,7 +131,7 @@ fn perfect_tilings_are_found_again() {
 fn tilings_with_windows_are_found_without_trying_every_offset() {
     for seed in 0..20 {
         let buffers = tiling_with_windows(&mut Rng::with_seed(seed), 10, 1_000_000, 400_000);
-        let solution = solve(&Problem::new(buffers), &Options { effort: 0.2, ..options() });
+        let solution = solve(&Problem::new(buffers), &at_effort(0.2));
         assert_eq!(solution.unwrap().height(), 1_000_000, "seed {seed}");
     }
 }
@@ -146,7 +151,11 @@ fn threads_row_order_and_the_direction_of_time_change_nothing() {
     let mut rng = Rng::with_seed(1);
     let mut buffers = tiling(&mut rng, 60, 3000, 400);
     let run = |buffers: &[Buffer], threads| {
-        let options = Options { effort: 0.01, threads: NonZeroUsize::new(threads), ..options() };
+        let options = Options::from(Limits {
+            effort: 0.01,
+            threads: NonZeroUsize::new(threads),
+            ..Limits::default()
+        });
         let solution = solve(&Problem::new(buffers.to_vec()), &options).unwrap();
         let mut placed: Vec<_> = buffers.iter().map(|b| b.size).zip(solution.offsets).collect();
         placed.sort_unstable();
@@ -164,6 +173,6 @@ fn threads_row_order_and_the_direction_of_time_change_nothing() {
 fn more_effort_lowers_a_problem_too_large_for_the_exact_search() {
     let problem = Problem::new(scattered(&mut Rng::with_seed(2), 10_000));
     assert!(Conflicts::new(&Instance::new(problem.buffers.iter())).is_none());
-    let height = |effort| solve(&problem, &Options { effort, ..options() }).unwrap().height();
+    let height = |effort| solve(&problem, &at_effort(effort)).unwrap().height();
     assert!(height(0.05) < height(0.0));
 }

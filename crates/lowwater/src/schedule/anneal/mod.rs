@@ -5,11 +5,11 @@ mod propose;
 mod scale;
 
 use super::aim::Aim;
-use super::meter::Meter;
 use super::moves::Moves;
 use super::problem::{Candidate, Problem};
-use super::random::Random;
 use super::timeline::Timeline;
+use crate::work::meter::Meter;
+use crate::work::random::Random;
 use penalty::Penalty;
 pub(super) use scale::Scale;
 

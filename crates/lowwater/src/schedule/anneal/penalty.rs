@@ -5,8 +5,8 @@
 use std::ops::RangeInclusive;
 
 use super::Scale;
-use crate::schedule::random::Random;
 use crate::schedule::timeline::{MAX_ZONES, Timeline};
+use crate::work::random::Random;
 
 /// Prices fall more slowly than they rise, so that all zones are often within the budget at once.
 const RISE: f64 = 1.05;

@@ -65,7 +65,7 @@ pub(super) fn best_choice(
 
 /// A place to cut a chain: its entry, a splitting vertex or its exit.
 #[derive(Clone, Copy, Default)]
-struct Stop {
+struct CutPoint {
     /// The chain's load before this stop.
     load_before: u128,
     /// The same, with the stop itself.
@@ -86,7 +86,7 @@ struct Chooser<'a> {
     /// The least load that the current bound refused. Every bound below it chooses the same.
     least_refused: u128,
     /// Empty unless the piece is a chain.
-    stops: Vec<Vec<Stop>>,
+    stops: Vec<Vec<CutPoint>>,
     /// The stops within one segment's reach, cheapest first.
     window: VecDeque<usize>,
 }
@@ -99,11 +99,11 @@ impl<'a> Chooser<'a> {
             let gap_load = |gap: &Vec<usize>| gap.iter().map(|&inner| loads[inner]).sum::<u128>();
             let mut chain = Vec::new();
             if piece.is_chain {
-                chain.push(Stop::default());
+                chain.push(CutPoint::default());
                 for (index, gap) in piece.gaps.iter().enumerate() {
                     let load_before = chain[index].load_through + gap_load(gap);
                     let load_through = load_before + piece.own.get(index).map_or(0, own_load);
-                    chain.push(Stop { load_before, load_through, ..Stop::default() });
+                    chain.push(CutPoint { load_before, load_through, ..CutPoint::default() });
                 }
             }
             stops.push(chain);

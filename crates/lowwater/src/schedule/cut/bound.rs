@@ -4,8 +4,8 @@ use index_vec::{IndexVec, index_vec};
 
 use super::{Relaxation, Side};
 use crate::graph::OpId;
-use crate::schedule::meter::Meter;
 use crate::schedule::problem::Problem;
+use crate::work::meter::Meter;
 
 /// No schedule within `budget` adds less cost than this.
 pub fn cost_bound(problem: &Problem, pivot: OpId, budget: i64, meter: &mut Meter) -> i128 {

@@ -10,9 +10,9 @@ mod seed;
 
 use index_vec::{IndexVec, index_vec};
 
-use super::meter::Meter;
 use super::problem::Problem;
 use crate::graph::{OpId, TensorId};
+use crate::work::meter::Meter;
 pub(super) use bound::{cost_bound, peak_bound};
 use network::{Network, SINK, SOURCE, UNBOUNDED};
 pub(super) use seed::cut_seeds;

@@ -1,6 +1,6 @@
 //! Maximum flow by Dinic's algorithm, in exact integers and without recursion.
 
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 pub(crate) const SOURCE: usize = 0;
 pub(crate) const SINK: usize = 1;

@@ -4,8 +4,8 @@ use index_vec::{IndexVec, index_vec};
 
 use super::{Cut, Relaxation, Side};
 use crate::graph::OpId;
-use crate::schedule::meter::Meter;
 use crate::schedule::problem::Problem;
+use crate::work::meter::Meter;
 
 /// Schedules that hold a little more than `budget` at `pivot`, or a little less, nearest first.
 /// `order` has fences and no repeats.

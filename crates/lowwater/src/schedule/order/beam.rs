@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use super::tasks::Tasks;
-use crate::schedule::meter::Meter;
+use crate::work::meter::Meter;
 
 /// Work is counted in about nanoseconds.
 const STATE_WORK: u64 = 200;
@@ -32,7 +32,7 @@ struct State {
 
 /// A state, before it is built: a parent and the task that follows it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Step {
+struct Extension {
     live: u64,
     peak: u64,
     parent: usize,
@@ -102,7 +102,7 @@ impl Beam<'_> {
         state: &State,
         parent: usize,
         limit: u64,
-        steps: &mut Vec<Step>,
+        steps: &mut Vec<Extension>,
         meter: &mut Meter,
     ) -> bool {
         let first = steps.len();
@@ -115,7 +115,8 @@ impl Beam<'_> {
             if effect.held > limit {
                 continue;
             }
-            let step = Step { live: effect.live, peak: state.peak.max(effect.held), parent, task };
+            let step =
+                Extension { live: effect.live, peak: state.peak.max(effect.held), parent, task };
             // Moving such a task to the front of any order raises none of its other steps.
             if effect.live <= state.live {
                 steps.truncate(first);
@@ -127,7 +128,7 @@ impl Beam<'_> {
         meter.left() > 0
     }
 
-    fn advance(&self, state: &State, step: Step, done: Vec<u64>) -> State {
+    fn advance(&self, state: &State, step: Extension, done: Vec<u64>) -> State {
         let waiting = state.ready.iter().filter(|&&task| task != step.task);
         let followers = self.tasks.list[step.task].followers.iter();
         let freed =

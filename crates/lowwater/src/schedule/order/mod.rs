@@ -10,12 +10,11 @@ mod tasks;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
-use std::time::Instant;
 
-use super::meter::{Meter, Watch};
-use crate::Options;
+use super::Options;
 use crate::check::replay;
 use crate::graph::{Graph, OpId};
+use crate::work::meter::{Meter, Watch};
 use beam::{Beam, Verdict};
 use tasks::Tasks;
 
@@ -40,7 +39,7 @@ pub struct Order {
     pub bound_bytes: u64,
 }
 
-/// Searches the orders of `graph`. Of the options, only those that limit or watch work apply.
+/// Searches the orders of `graph`. Of the options, only the limits apply.
 ///
 /// ```
 /// let text = std::fs::read_to_string("tests/fixtures/branches.json")?;
@@ -51,9 +50,8 @@ pub struct Order {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn search(graph: &Graph, options: &Options) -> Order {
-    let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let watch = Watch::new(options.cancel, deadline, options.progress);
-    let work = (WORK * options.effort) as u64;
+    let watch = Watch::new(&options.limits);
+    let work = (WORK * options.limits.effort) as u64;
     watch.expect(work);
 
     let leaders = tasks::leaders(graph);

@@ -4,18 +4,18 @@ mod bounds;
 mod lowest;
 mod seeds;
 
-use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
+use super::Stop;
 use super::aim::{Aim, CLOSE_ENOUGH};
 use super::anneal::{Scale, anneal};
-use super::crew::run_all;
-use super::meter::Watch;
 use super::problem::{Candidate, Problem};
-use super::random::Random;
 use super::timeline::Timeline;
-use crate::Stop;
 use crate::graph::{Graph, OpId};
+use crate::work::crew::run_all;
+use crate::work::limits::Limits;
+use crate::work::meter::Watch;
+use crate::work::random::Random;
 
 /// Fixed, so that the plan does not depend on the number of cores.
 const CHAINS: usize = 2;
@@ -72,20 +72,14 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(
-        graph: &'a Graph,
-        watch: &'a Watch<'a>,
-        effort: f64,
-        threads: Option<NonZeroUsize>,
-    ) -> Self {
+    pub fn new(graph: &'a Graph, watch: &'a Watch<'a>, limits: &Limits) -> Self {
         let problem = Problem::new(graph);
-        let work = Work::new(&problem, effort);
+        let work = Work::new(&problem, limits.effort);
         watch.expect(work.chain.saturating_mul(CHAINS as u64));
-        let cores = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         Self {
             problem,
             watch,
-            threads: threads.unwrap_or_else(cores).get().min(CHAINS),
+            threads: limits.thread_count().min(CHAINS),
             work,
             base: OnceLock::new(),
             checkpointed: OnceLock::new(),

@@ -4,12 +4,12 @@ use super::Search;
 use crate::graph::OpId;
 use crate::schedule::aim::Aim;
 use crate::schedule::checkpoints;
-use crate::schedule::crew::run_all;
 use crate::schedule::cut::cut_seeds;
 use crate::schedule::greedy::{prune, squeeze, tidy};
 use crate::schedule::moves::Moves;
 use crate::schedule::problem::Candidate;
 use crate::schedule::timeline::Timeline;
+use crate::work::crew::run_all;
 
 impl Search<'_> {
     /// The plain order, reordered to free memory sooner, and the operator at its peak.

@@ -99,7 +99,7 @@ fn every_operator_finds_its_values_in_its_own_pool() {
         let segments = random_segments(&whole, rng);
         let separated = separate(&whole, &segments).unwrap();
         let goal = if seed % 10 == 0 { crate::Goal::LeastPeak } else { <_>::default() };
-        let options = Options { effort: 0.001, ..Options::new(goal) };
+        let options = Options::new(goal).with_limits(crate::Limits::default().scaled(0.001));
         let plan_of = |graph: &Graph| RankPlan {
             segments: segments.clone(),
             ..deploy(graph, &options).unwrap().placed.plan

@@ -1,33 +1,24 @@
 //! Counts a search's work, and watches for the caller's interruptions.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+
+use super::limits::Limits;
 
 /// The work between two looks at the clock and the cancel flag: about a millisecond.
 const POLL_WORK: u64 = 400_000;
 
 /// What all the threads of one search share.
 pub(crate) struct Watch<'a> {
-    cancel: Option<&'a AtomicBool>,
-    deadline: Option<Instant>,
-    progress: Option<&'a (dyn Fn(f64) + Sync)>,
+    limits: Limits<'a>,
     expected: AtomicU64,
     spent: AtomicU64,
     timed_out: AtomicBool,
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(
-        cancel: Option<&'a AtomicBool>,
-        deadline: Option<Instant>,
-        progress: Option<&'a (dyn Fn(f64) + Sync)>,
-    ) -> Self {
+    pub fn new(limits: &Limits<'a>) -> Self {
         let (expected, spent) = (AtomicU64::new(1), AtomicU64::new(0));
-        Self { cancel, deadline, progress, expected, spent, timed_out: AtomicBool::new(false) }
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.cancel.is_some_and(|flag| flag.load(Relaxed))
+        Self { limits: *limits, expected, spent, timed_out: AtomicBool::new(false) }
     }
 
     /// Whether the deadline has cut a search short.
@@ -41,7 +32,7 @@ impl<'a> Watch<'a> {
     }
 
     /// The work of all meters so far. It is exact, and so repeatable, while none is in use.
-    pub(super) fn spent(&self) -> u64 {
+    pub(crate) fn spent(&self) -> u64 {
         self.spent.load(Relaxed)
     }
 
@@ -52,13 +43,11 @@ impl<'a> Watch<'a> {
 
     fn poll(&self, work: u64) -> bool {
         let spent = self.spent.fetch_add(work, Relaxed) + work;
-        if let Some(report) = self.progress {
-            report((spent as f64 / self.expected.load(Relaxed) as f64).min(0.99));
-        }
-        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+        self.limits.report((spent as f64 / self.expected.load(Relaxed) as f64).min(0.99));
+        if self.limits.is_out_of_time() {
             self.timed_out.store(true, Relaxed);
         }
-        self.timed_out() || self.is_cancelled()
+        self.timed_out() || self.limits.is_cancelled()
     }
 }
 

@@ -1,18 +1,11 @@
 //! Turns a graph and a goal into a checked plan.
 
-mod options;
-mod outcome;
-mod sweep;
-
-use std::time::Instant;
-
+use super::search::{Found, Search};
+use super::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, checkpoints, order};
 use crate::check::{Proof, check, replay};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
-use crate::schedule::{Found, Search, Watch, checkpoints, order};
-pub use options::{Goal, Options, Strategy};
-pub use outcome::{Outcome, PlanError, Shortfall, Stop};
-pub use sweep::{Bounded, Point, SweepError, sweep};
+use crate::work::meter::Watch;
 
 /// Schedules `graph`, recomputing what the goal needs, and has the checker prove the result.
 ///
@@ -34,9 +27,8 @@ pub fn plan(graph: &Graph, options: &Options) -> Result<Outcome, PlanError> {
     let plain_peak_bytes = replay(graph, graph.plain_order())?.peak_bytes;
     let plain_peak_bytes = options.baseline_bytes.unwrap_or(plain_peak_bytes);
     let budget = budget_of(options, plain_peak_bytes)?;
-    let deadline = options.time_limit.and_then(|limit| Instant::now().checked_add(limit));
-    let watch = Watch::new(options.cancel, deadline, options.progress);
-    let search = Search::new(graph, &watch, options.effort, options.threads);
+    let watch = Watch::new(&options.limits);
+    let search = Search::new(graph, &watch, &options.limits);
     let planner = Planner { graph, options, plain_peak_bytes, budget, search };
 
     let outcome = match options.strategy {
@@ -48,16 +40,16 @@ pub fn plan(graph: &Graph, options: &Options) -> Result<Outcome, PlanError> {
         Some((budget_bytes, peak_op)) => Err(planner.refuse(budget_bytes, peak_op, outcome)),
         None => Ok(outcome),
     };
-    if watch.is_cancelled() {
+    if options.limits.is_cancelled() {
         return Err(PlanError::Cancelled);
     }
-    options.progress.inspect(|report| report(1.0));
+    options.limits.report(1.0);
     result
 }
 
 /// Checks the options' numbers, and returns the bytes that their goal allows.
 pub(crate) fn budget_of(options: &Options, plain_peak: u64) -> Result<Option<u64>, PlanError> {
-    require_amount("effort", options.effort)?;
+    require_amount("effort", options.limits.effort)?;
     Ok(match options.goal {
         Goal::Budget(bytes) => Some(bytes),
         Goal::Percent(percent) => {
@@ -99,8 +91,7 @@ impl Planner<'_> {
         {
             return self.prove(self.search.appraise(schedule, self.budget, Stop::Reused));
         }
-        // With nothing to recompute, the ordering search is the stronger one. It starts the clock
-        // together with `search`, so the two share one time limit.
+        // With nothing to recompute, the ordering search is the stronger one.
         let is_order_only = known.is_none() && self.graph.ops().iter().all(|op| !op.repeatable);
         let order = is_order_only.then(|| order::search(self.graph, self.options).schedule);
         let known = known.map(|(schedule, _)| schedule).or(order.as_deref());

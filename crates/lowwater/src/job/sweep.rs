@@ -4,12 +4,14 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Goal, Options, PlanError, plan};
+use super::Bounded;
 use crate::check::{Proof, replay};
 use crate::collectives::{Attempt, Job, JobError};
 use crate::deploy::{DeployError, deploy};
 use crate::graph::{Graph, OpId};
+use crate::schedule::{Goal, Options, PlanError, plan};
 use crate::size;
+use crate::work::limits::Limits;
 
 /// The gaps between budgets. They widen evenly, since the cost is steepest at the least peak.
 const GAPS: u64 = 10;
@@ -19,15 +21,6 @@ const SEARCHES: usize = GAPS as usize + 2;
 
 /// A search that starts from the plan for the budget below has less to find.
 const SEEDED_EFFORT: f64 = 0.3;
-
-/// What a budget bounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Bounded {
-    /// The peak, as in [`plan`].
-    Peak,
-    /// The arena, as in [`deploy`].
-    Arena,
-}
 
 /// A budget that fits, and the checked plan found for it. Each figure is the largest rank's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,7 +66,7 @@ pub fn sweep(
     };
     let mut sweeper = Sweeper { ranks, job, options, searches: 0 };
     let points = sweeper.climb(budgets)?;
-    options.progress.inspect(|report| report(1.0));
+    options.limits.report(1.0);
     Ok(points)
 }
 
@@ -149,9 +142,9 @@ impl Sweeper<'_> {
         let attempt = |rank: usize, graph: &Graph, options: &Options| {
             let report = |share: f64| {
                 let share = (done + (rank as f64 + share) / ranks.len() as f64) / SEARCHES as f64;
-                options.progress.inspect(|report| report(share.min(0.99)));
+                options.limits.report(share.min(0.99));
             };
-            let options = Options { progress: Some(&report), ..*options };
+            let options = options.with_limits(Limits { progress: Some(&report), ..options.limits });
             match ranks[rank].1 {
                 Bounded::Peak => fit_peak(graph, seed.map(|it| &it.schedules[rank][..]), &options),
                 // Whether a schedule packs is too much a matter of luck for another to stand in.
@@ -190,8 +183,8 @@ fn fit_peak(
     seed: Option<&[OpId]>,
     options: &Options,
 ) -> Result<Fitting, SweepError> {
-    let effort = options.effort * seed.map_or(1.0, |_| SEEDED_EFFORT);
-    let outcome = match plan(graph, &Options { known: seed, effort, ..*options }) {
+    let limits = options.limits.scaled(seed.map_or(1.0, |_| SEEDED_EFFORT));
+    let outcome = match plan(graph, &Options { known: seed, limits, ..*options }) {
         Err(PlanError::CannotFit(short) | PlanError::NoFitFound(short)) => short.least,
         outcome => outcome?,
     };

@@ -1,12 +1,10 @@
 //! What a caller asks of the planner.
 
-use std::num::NonZeroUsize;
 use std::str::FromStr;
-use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use crate::graph::OpId;
 use crate::size;
+use crate::work::limits::Limits;
 
 /// What to aim for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -61,7 +59,7 @@ pub enum Strategy {
     Checkpoints,
 }
 
-/// The options of [`plan`](super::plan). Only `time_limit` makes a plan depend on the machine.
+/// The options of [`plan`](super::plan).
 #[derive(Clone, Copy)]
 pub struct Options<'a> {
     /// What to aim for.
@@ -74,19 +72,11 @@ pub struct Options<'a> {
     pub known: Option<&'a [OpId]>,
     /// Whether to return `known` with no search, if it is valid and meets the goal's limits.
     pub reuse: bool,
-    /// Multiplies the work that the local search may do.
-    pub effort: f64,
-    /// When this has passed, the search returns the best that it has.
-    pub time_limit: Option<Duration>,
-    /// The most threads to use. By default, as many as there are cores and work for them.
-    pub threads: Option<NonZeroUsize>,
-    /// Setting this flag ends the call with [`PlanError::Cancelled`](super::PlanError::Cancelled).
-    pub cancel: Option<&'a AtomicBool>,
-    /// Called often, from any thread, with about the share of the work that is done.
-    pub progress: Option<&'a (dyn Fn(f64) + Sync)>,
+    /// How much the search may do.
+    pub limits: Limits<'a>,
 }
 
-impl Options<'_> {
+impl<'a> Options<'a> {
     /// The defaults, with `goal`.
     pub fn new(goal: Goal) -> Self {
         Self {
@@ -95,12 +85,13 @@ impl Options<'_> {
             strategy: Strategy::Search,
             known: None,
             reuse: false,
-            effort: 1.0,
-            time_limit: None,
-            threads: None,
-            cancel: None,
-            progress: None,
+            limits: Limits::default(),
         }
+    }
+
+    /// The same options, with `limits`.
+    pub fn with_limits(self, limits: Limits<'a>) -> Self {
+        Self { limits, ..self }
     }
 }
 
