@@ -1,0 +1,51 @@
+//! Chooses regions of a network to compute tile by tile, so that their wide tensors never exist
+//! whole. It knows no framework, and no operator by name. `docs/tiling.md` has the method.
+//!
+//! A front end describes its model as a [`Network`], and prices steps as a [`Target`]. [`search`]
+//! returns the tilings that trade memory against work, and [`Script::new`] spells out one
+//! [`Region`] as steps, which the front end turns into its own operators.
+//!
+//! ```
+//! use lowwater_tiling::{Cost, Network, Op, Part, Rule, Script, Step, Target, Tensor, search};
+//!
+//! struct ByElement;
+//! impl Target for ByElement {
+//!     fn cost(&mut self, step: &Step, parts: &[Part]) -> Option<Cost> {
+//!         let work = parts[step.write].block.elements();
+//!         Some(Cost { work, lasting_bytes: 100, ..Cost::default() })
+//!     }
+//! }
+//!
+//! // Two 1 × 1 convolutions, with 64 channels between them.
+//! let image = |channels| Tensor { shape: [1, 32, 32, channels], element_bytes: 1, can_copy: true };
+//! let by_pixel = Rule::new(vec![[Some(0), Some(1), Some(2), None]], [true, true, true, false]);
+//! let layer = |x| Op { reads: vec![x], writes: vec![x + 1], rule: Some(by_pixel.clone()), ..Op::default() };
+//! let network = Network {
+//!     tensors: vec![image(4), image(64), image(4)],
+//!     ops: vec![layer(0), layer(1)],
+//!     outputs: vec![2],
+//!     ..Network::default()
+//! };
+//!
+//! let tilings = search(&network, &mut ByElement, 1.0);
+//! let (untiled, smallest) = (&tilings[0], tilings.last().unwrap());
+//! assert_eq!(untiled.bytes(), 32 * 32 * (64 + 4));
+//! assert!(smallest.bytes() < untiled.bytes() / 3);
+//! let script = Script::new(&network, &smallest.regions[0]).unwrap();
+//! assert_eq!(script.parts[script.steps.last().unwrap().write].tensor, 2);
+//! ```
+
+mod block;
+mod demand;
+mod estimate;
+mod network;
+mod region;
+mod script;
+mod search;
+
+pub use block::{Block, RANK, Shape, Span};
+pub use estimate::{Cost, Target};
+pub use network::{Axes, Network, Op, Padding, Rule, Tensor, Window};
+pub use region::{Edges, Halo, Region};
+pub use script::{Action, Part, Script, Step};
+pub use search::{Tiling, search};
