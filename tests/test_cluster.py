@@ -154,6 +154,39 @@ def test_a_million_equal_rows():
     assert fitted.medoids_.tolist() == fitted.centroids_.tolist() == [[1, 1]]
 
 
+@pytest.mark.parametrize(("side", "dimensions", "k"), [(10, 2, 1), (2, 1, 5), (3, 4, 20)])
+def test_heaps_of_equal_points_take_no_longer_than_distinct_ones(side, dimensions, k):
+    def timed(points):
+        started = time.process_time()
+        weights = mst(points, k, threads=1)[1]
+        return time.process_time() - started, weights
+
+    points = np.random.default_rng(0).random((200_000, dimensions))
+    seconds, weights = timed(np.floor(points * side))
+    assert weights.sum() == np.count_nonzero(weights) == side**dimensions - 1
+    assert seconds < 3 * timed(points)[0]
+
+
+def test_integers_that_a_float_would_round_are_refused():
+    odd = 2**53 + 1
+    for points in [
+        np.array([[0, 0], [1, odd]]),
+        np.array([[0, 0], [1, -odd]]),
+        np.array([[0, 0], [1, 2**64 - 1]], np.uint64),
+        np.array([[0, 0], [1, 2**63 - 1]]),
+        [[0.5, 0], [1, odd]],
+        [[0, 0], [1, 2**70 + 1]],
+        pd.DataFrame({"x": [0.5, 1], "time": [0, odd]}),
+        pd.DataFrame({"x": [0, 1], "time": [0, odd]}, dtype="Int64"),
+    ]:
+        fitted = HDBSCAN(2, 1).fit(points * 0 if isinstance(points, pd.DataFrame) else np.eye(2))
+        for call in (mst, HDBSCAN(2, 1).fit, fitted.predict):
+            with pytest.raises(ValueError, match=r"row 1 has -?\d+ in column 1, which a float64"):
+                call(points)
+    assert mst([0, 2**60, 2**60 + 256])[1].tolist() == [256, 2**60]
+    assert mst([0, 1e17])[1].tolist() == [1e17]
+
+
 def test_a_hierarchy_half_a_million_clusters_deep():
     pairs = np.cumsum(np.arange(2.0, 500_002))
     points = np.stack([pairs, pairs + 0.5], axis=1).reshape(-1, 1)
@@ -213,7 +246,7 @@ def test_rows_that_are_not_finite_get_their_own_labels():
 
 def test_it_is_a_scikit_learn_estimator():
     check_estimator(HDBSCAN(), on_skip=None)
-    assert HDBSCAN().get_params().keys() == sklearn.cluster.HDBSCAN().get_params().keys()
+    assert HDBSCAN().get_params().keys() >= sklearn.cluster.HDBSCAN().get_params().keys()
     frame = pd.DataFrame(blobs(4), columns=["x", "y"]).astype("Float64")
     frame.loc[7, "y"] = pd.NA
     fitted = pickle.loads(pickle.dumps(HDBSCAN(8, metric="minkowski", n_jobs=-2).fit(frame)))
@@ -225,10 +258,11 @@ def test_it_is_a_scikit_learn_estimator():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"metric": "cosine"},
-        {"metric": "precomputed"},
+        {"metric": "chebyshev"},
+        {"device": "cuda"},
+        {"store_centers": "medoid", "metric": "precomputed"},
         {"metric": cdist},
-        {"metric_params": {"p": 1}, "metric": "minkowski"},
+        {"metric_params": {"p": 3}, "metric": "minkowski"},
         {"alpha": 1.3},
         {"min_cluster_size": 1},
         {"min_cluster_size": 5.0},
@@ -277,7 +311,7 @@ def test_any_layout_is_read_and_a_contiguous_one_is_not_copied():
         array = points.astype(kind)
         array.flags.writeable = False
         tracemalloc.start()
-        mst(array), HDBSCAN().fit(array)
+        mst(array), HDBSCAN(copy=False).fit(array)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < array.nbytes / 4

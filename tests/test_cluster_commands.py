@@ -57,6 +57,15 @@ def assert_tree(answer, points, k=1):
     assert_array_equal(answer["table"]["weight"], weights)
 
 
+@pytest.mark.parametrize("metric", ["cosine", "manhattan"])
+def test_a_metric_is_pythons(run, metric):
+    answer = run(npy(POINTS), f"mst -k 3 --metric {metric}")
+    assert answer["weight"] == pytest.approx(mst(POINTS, 3, metric=metric)[1].sum(), rel=1e-12)
+    labels = run(npy(POINTS), f"cluster --metric {metric}")["table"]["label"]
+    assert_array_equal(labels, HDBSCAN(metric=metric).fit_predict(POINTS))
+    assert "row 0, counting from 0, is all zeros" in run(npy(GRID), "mst --metric cosine")["error"]
+
+
 SAVED = {
     "bare": rows("{x},{y}"),
     "header": "x,y\n" + rows("{x},{y}"),

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, TypedDict, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
+from lowwater.cluster._arguments import Request, Rules, Sparse
 from lowwater.plan import Plan
 
 @type_check_only
@@ -42,31 +43,33 @@ class Clustered(TypedDict):
     labels: bytearray
     probabilities: bytearray
     outlier_scores: bytearray
+    persistence: bytearray
     tree: tuple[bytearray, bytearray]
     centroids: bytearray | None
     medoids: bytearray | None
 
 _Points: TypeAlias = NDArray[np.floating]
+_Tree: TypeAlias = tuple[NDArray[np.int64], NDArray[np.float64]]
 
-def spanning_tree(points: _Points, k: int, threads: int | None) -> tuple[bytearray, bytearray]: ...
-def linkage(points: _Points, k: int, threads: int | None) -> bytearray: ...
-def dendrogram(points: _Points, k: int, threads: int | None) -> tuple[bytearray, bytearray]: ...
+def spanning_tree(input: _Points | Sparse, request: Request) -> tuple[bytearray, bytearray]: ...
+def linkage(tree: _Tree) -> bytearray: ...
+def dendrogram(tree: _Tree) -> tuple[bytearray, bytearray]: ...
+def cut(tree: _Tree, distance: float, min_size: int) -> bytearray: ...
 def hdbscan(
-    points: _Points,
-    k: int,
-    threads: int | None,
-    *,
-    min_cluster_size: int,
-    max_cluster_size: int | None,
-    epsilon: float,
-    leaf: bool,
-    allow_single_cluster: bool,
-    centroids: bool,
-    medoids: bool,
+    input: _Points | Sparse, request: Request, rules: Rules, *, centroids: bool, medoids: bool
 ) -> Clustered: ...
-def cut(
-    ends: NDArray[np.int64], weights: NDArray[np.float64], distance: float, min_size: int
-) -> bytearray: ...
+
+class Hierarchy:
+    def __init__(self, tree: _Tree, request: Request, rules: Rules) -> None: ...
+    def clusters(self) -> bytearray: ...
+    def exits(self) -> tuple[bytearray, bytearray]: ...
+    def exemplars(self) -> list[bytearray]: ...
+    def predictor(self, points: _Points, request: Request) -> Predictor: ...
+
+@type_check_only
+class Predictor:
+    def predict(self, points: _Points, request: Request) -> tuple[bytearray, bytearray]: ...
+    def memberships(self, points: _Points | None, request: Request) -> bytearray: ...
 
 _Declared: TypeAlias = tuple[str, str | None, list[int | str] | None]
 

@@ -120,14 +120,14 @@ pub(crate) fn number_groups(
 }
 
 /// Union-find. A root holds its component's size, negated, and any other point its parent.
-struct Components(Vec<i32>);
+pub(crate) struct Components(Vec<i32>);
 
 impl Components {
-    fn new(count: u32) -> Self {
+    pub fn new(count: u32) -> Self {
         Self(vec![-1; count as usize])
     }
 
-    fn root(&mut self, mut point: u32) -> u32 {
+    pub fn root(&mut self, mut point: u32) -> u32 {
         while let Ok(parent) = u32::try_from(self.0[point as usize]) {
             let Ok(grandparent) = u32::try_from(self.0[parent as usize]) else { return parent };
             self.0[point as usize] = grandparent as i32;
@@ -140,7 +140,7 @@ impl Components {
         self.0[root as usize].unsigned_abs()
     }
 
-    fn join(&mut self, [a, b]: [u32; 2]) -> u32 {
+    pub fn join(&mut self, [a, b]: [u32; 2]) -> u32 {
         let (large, small) = if self.size(a) < self.size(b) { (b, a) } else { (a, b) };
         self.0[large as usize] += self.0[small as usize];
         self.0[small as usize] = large as i32;

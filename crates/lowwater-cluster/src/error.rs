@@ -54,6 +54,62 @@ pub enum Error {
         /// That coordinate.
         value: f64,
     },
+    /// Under the cosine metric, this row is all zeros.
+    #[error("row {0} is all zeros, so it has no cosine distance to any other")]
+    NoDirection(usize),
+    /// A matrix of distances has another shape than `n` by `n`.
+    #[error("the distances must be a square matrix, but have {rows} rows and {columns} columns")]
+    NotSquare {
+        /// How many rows it has.
+        rows: usize,
+        /// How many columns.
+        columns: usize,
+    },
+    /// The columns of this row of a sparse matrix do not rise, or lie outside the matrix.
+    #[error("row {0} of the sparse distances has columns that are out of order or out of range")]
+    SparseRow(usize),
+    /// An entry is NaN, negative, or on the diagonal and not 0.
+    #[error(
+        "row {row} has {value:?} in column {column}, but a distance is 0 or more, and 0 on the diagonal"
+    )]
+    NotDistance {
+        /// The first such row.
+        row: usize,
+        /// Its first such column.
+        column: usize,
+        /// What is there.
+        value: f64,
+    },
+    /// An entry differs from its mirror image by more than rounding.
+    #[error(
+        "the distances are not symmetric: row {row} has {value:?} in column {column}, but row \
+         {column} has {} in column {row}",
+        mirrored.map_or("nothing".into(), |value| format!("{value:?}"))
+    )]
+    Asymmetric {
+        /// The first such row.
+        row: usize,
+        /// Its first such column.
+        column: usize,
+        /// What is there.
+        value: f64,
+        /// What is stored with the row and the column swapped.
+        mirrored: Option<f64>,
+    },
+    /// A clustering was given with points that it did not come from.
+    #[error("there are {given} finite rows, but the clustering is of {fitted}")]
+    OtherPoints {
+        /// How many were given.
+        given: usize,
+        /// How many the clustering has.
+        fitted: usize,
+    },
+    /// The system refused so many bytes for the result.
+    #[error("the result needs {0} bytes, which is more than the system gives")]
+    Memory(usize),
+    /// The GPU cannot do the job, for this reason.
+    #[error("cannot use the GPU: {0}")]
+    Gpu(String),
     /// The system refused a thread.
     #[error("could not start the threads: {0}")]
     Threads(String),

@@ -11,15 +11,22 @@
 //! ```
 
 mod dendrogram;
+mod distances;
 mod error;
 mod hdbscan;
+mod metric;
+mod options;
 mod points;
 mod spanning;
 
 pub use dendrogram::{Dendrogram, Merge, NOISE, cut};
+pub use distances::Distances;
 pub use error::Error;
 pub use hdbscan::{
-    Cluster, Clustering, CondensedTree, INFINITE, MISSING, Members, Selection, Settings, hdbscan,
+    Cluster, Clustering, CondensedTree, INFINITE, MISSING, Members, Prediction, Predictor,
+    Selection, Settings, hdbscan,
 };
+pub use metric::Metric;
+pub use options::{Device, Options};
 pub use points::{Coordinate, Points};
-pub use spanning::{Edge, Options, SpanningTree, spanning_tree};
+pub use spanning::{Edge, SpanningTree, spanning_tree};

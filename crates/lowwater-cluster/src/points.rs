@@ -65,6 +65,11 @@ impl<'a, T: Coordinate> Points<'a, T> {
         (at / self.dimensions, value)
     }
 
+    /// All the coordinates, row after row.
+    pub fn coordinates(&self) -> &'a [T] {
+        self.coordinates
+    }
+
     /// One point's coordinates.
     pub fn row(&self, index: usize) -> &'a [T] {
         &self.coordinates[index * self.dimensions..][..self.dimensions]

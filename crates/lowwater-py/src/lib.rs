@@ -143,7 +143,7 @@ fn run_command(py: Python, argv: Vec<std::ffi::OsString>) -> i32 {
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use super::cluster::{cut, dendrogram, hdbscan, linkage, spanning_tree};
+    use super::cluster::{Hierarchy, cut, dendrogram, hdbscan, linkage, spanning_tree};
     #[pymodule_export]
     use super::runtime::Runtime;
     #[pymodule_export]

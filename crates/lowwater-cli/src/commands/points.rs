@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lowwater_cluster::{Error, Options};
+use lowwater_cluster::{Error, Metric, Options};
 
 use crate::answer::{Answer, BadInput, counted};
 use crate::flags::Threads;
@@ -18,6 +18,9 @@ pub struct PointArguments {
     path: PathBuf,
     #[command(flatten)]
     reading: ReadOptions,
+    /// How distances are measured.
+    #[arg(long, value_name = "euclidean|cosine|manhattan", default_value = "euclidean")]
+    metric: Metric,
     #[command(flatten)]
     threads: Threads,
     /// Draw the result in this .svg or .html file.
@@ -83,8 +86,13 @@ impl PointArguments {
     ) -> Result<T, BadInput> {
         let progress = Progress::new("spanning");
         let report = |share| progress.report(share);
-        let options =
-            Options { k, threads: self.threads.most, progress: Some(&report), cancel: None };
+        let options = Options {
+            k,
+            threads: self.threads.most,
+            metric: self.metric,
+            progress: Some(&report),
+            ..Options::default()
+        };
         let explain = |error| match error {
             Error::Neighbours { k, points } => {
                 format!("{k_option} is {k}, above the number of points, {points}")
@@ -93,6 +101,9 @@ impl PointArguments {
                 format!(
                     "row {row}, counting from 0, has {value}, but a tree needs finite coordinates"
                 )
+            }
+            Error::NoDirection(row) => {
+                format!("row {row}, counting from 0, is all zeros, so it has no cosine distance")
             }
             other => other.to_string(),
         };

@@ -2,17 +2,22 @@
 
 mod centres;
 mod condense;
+mod finite;
 mod medoid;
+mod membership;
+mod predict;
 mod select;
 #[cfg(test)]
 mod tests;
 
 pub use centres::Members;
 pub use condense::{Cluster, CondensedTree};
+pub use predict::{Prediction, Predictor};
 
+use self::finite::Finite;
 use crate::dendrogram::number_groups;
 use crate::error::heed;
-use crate::{Coordinate, Dendrogram, Edge, Error, Options, Points, spanning_tree};
+use crate::{Coordinate, Dendrogram, Edge, Error, Options, spanning_tree};
 
 /// The label of a row with an infinite coordinate, and no NaN.
 pub const INFINITE: i32 = -2;
@@ -55,6 +60,16 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    /// Fails if they make no sense.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.min_cluster_size < 2 {
+            return Err(Error::ClusterSize(self.min_cluster_size));
+        }
+        (self.epsilon >= 0.0).then_some(()).ok_or(Error::Epsilon(self.epsilon))
+    }
+}
+
 /// A flat clustering, and the trees that it came from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Clustering {
@@ -71,9 +86,80 @@ pub struct Clustering {
     pub condensed: CondensedTree,
     /// The spanning tree of those points.
     pub edges: Vec<Edge>,
+    /// A chosen root holds only the points that are still in it at this distance.
+    pub root_limit: f64,
 }
 
 impl Clustering {
+    /// Clusters the points of a [`SpanningTree`](crate::SpanningTree), given its edges in its order.
+    pub fn of_tree(
+        edges: Vec<Edge>,
+        settings: &Settings,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        settings.check()?;
+        let dendrogram = Dendrogram::new(&edges);
+        heed(options.cancel)?;
+        let condensed = CondensedTree::new(&dendrogram, settings.min_cluster_size);
+        drop(dendrogram);
+        heed(options.cancel)?;
+
+        let clusters = &condensed.clusters;
+        let owners = select::choose(clusters, settings);
+        // The root holds every point, so without a limit it would leave no noise.
+        let root_limit = if settings.epsilon > 0.0 { settings.epsilon } else { clusters[0].death };
+        let owner = |(&home, &exit): (&u32, &f64)| {
+            owners[home as usize].filter(|&owner| owner != 0 || exit <= root_limit)
+        };
+        let rows = condensed.homes.iter().zip(&condensed.exits);
+        let (labels, chosen) = number_groups(rows.map(owner), clusters.len());
+        let probability = |(&label, &exit)| match usize::try_from(label) {
+            Ok(label) => condense::relative_density(exit, clusters[chosen[label] as usize].death),
+            Err(_) => 0.0,
+        };
+        let probabilities = labels.iter().zip(&condensed.exits).map(probability).collect();
+        let outlier_scores = condensed.outlier_scores();
+        Ok(Self { labels, probabilities, outlier_scores, chosen, condensed, edges, root_limit })
+    }
+
+    /// For each label, its stability as a share of what it would be if all its points lasted from
+    /// density 0 to the highest in the tree. All are 1 if that is infinite.
+    pub fn persistence(&self) -> Vec<f64> {
+        let clusters = &self.condensed.clusters;
+        let least = clusters.iter().map(|cluster| cluster.death).fold(f64::INFINITY, f64::min);
+        let share = |(&cluster, size): (&u32, usize)| match least.is_normal() {
+            true => clusters[cluster as usize].stability * least / size as f64,
+            false => 1.0,
+        };
+        self.chosen.iter().zip(self.sizes()).map(share).collect()
+    }
+
+    /// For each label, the condensed tree's points that last to the end of a leaf within it.
+    pub fn exemplars(&self) -> Vec<Vec<u32>> {
+        let CondensedTree { clusters, homes, exits } = &self.condensed;
+        let mut labels = self.labels_of_clusters();
+        clusters.iter().filter_map(|own| own.parent).for_each(|up| labels[up as usize] = None);
+        let mut exemplars = vec![Vec::new(); self.chosen.len()];
+        for ((point, &home), &exit) in (0..).zip(homes).zip(exits) {
+            if let Some(label) = labels[home as usize]
+                && exit == clusters[home as usize].death
+            {
+                exemplars[label].push(point);
+            }
+        }
+        exemplars
+    }
+
+    /// For each cluster, the label of the chosen one that it is or lies within.
+    fn labels_of_clusters(&self) -> Vec<Option<usize>> {
+        let mut labels = vec![None; self.condensed.clusters.len()];
+        self.chosen.iter().enumerate().for_each(|(label, &own)| labels[own as usize] = Some(label));
+        for (index, cluster) in self.condensed.clusters.iter().enumerate() {
+            labels[index] = labels[index].or(cluster.parent.and_then(|up| labels[up as usize]));
+        }
+        labels
+    }
+
     /// How many rows have each label from 0.
     pub fn sizes(&self) -> Vec<usize> {
         let mut sizes = vec![0; self.chosen.len()];
@@ -92,97 +178,15 @@ pub fn hdbscan<T: Coordinate>(
     settings: &Settings,
     options: &Options,
 ) -> Result<Clustering, Error> {
-    if settings.min_cluster_size < 2 {
-        return Err(Error::ClusterSize(settings.min_cluster_size));
-    }
-    if settings.epsilon.is_nan() || settings.epsilon < 0.0 {
-        return Err(Error::Epsilon(settings.epsilon));
-    }
-    match Points::new(coordinates, dimensions) {
-        Err(Error::NotFinite { .. }) => {}
-        points => return cluster(points?, settings, options),
-    }
-    let rows = coordinates.chunks_exact(dimensions);
-    let faults: Vec<Option<Fault>> = rows.clone().map(Fault::of).collect();
-    let finite = rows.zip(&faults).filter(|(_, fault)| fault.is_none());
-    let finite: Vec<T> = finite.flat_map(|(row, _)| row).copied().collect();
-    if finite.is_empty() {
-        return Err(Error::NoneFinite);
-    }
-    let found = cluster(Points::new(&finite, dimensions)?, settings, options);
-    let found = found.map_err(|error| in_all_rows(error, &faults))?;
+    settings.check()?;
+    let finite = Finite::new(coordinates, dimensions)?;
+    let tree = finite.with(|points| spanning_tree(points, options))?;
+    let edges = tree.ok_or(Error::NoneFinite)?.edges;
+    let found = Clustering::of_tree(edges, settings, options)?;
     Ok(Clustering {
-        labels: spread(found.labels, &faults, INFINITE, MISSING),
-        probabilities: spread(found.probabilities, &faults, 0.0, f64::NAN),
-        outlier_scores: spread(found.outlier_scores, &faults, 1.0, f64::NAN),
+        labels: finite.faults.spread(found.labels, 1, INFINITE, MISSING),
+        probabilities: finite.faults.spread(found.probabilities, 1, 0.0, f64::NAN),
+        outlier_scores: finite.faults.spread(found.outlier_scores, 1, 1.0, f64::NAN),
         ..found
     })
-}
-
-fn cluster<T: Coordinate>(
-    points: Points<T>,
-    settings: &Settings,
-    options: &Options,
-) -> Result<Clustering, Error> {
-    let edges = spanning_tree(points, options)?.edges;
-    let dendrogram = Dendrogram::new(&edges);
-    heed(options.cancel)?;
-    let condensed = CondensedTree::new(&dendrogram, settings.min_cluster_size);
-    drop(dendrogram);
-    heed(options.cancel)?;
-
-    let clusters = &condensed.clusters;
-    let owners = select::choose(clusters, settings);
-    // The root holds every point, so without a limit it would leave no noise.
-    let root_limit = if settings.epsilon > 0.0 { settings.epsilon } else { clusters[0].death };
-    let owner = |(&home, &exit): (&u32, &f64)| {
-        owners[home as usize].filter(|&owner| owner != 0 || exit <= root_limit)
-    };
-    let rows = condensed.homes.iter().zip(&condensed.exits);
-    let (labels, chosen) = number_groups(rows.map(owner), clusters.len());
-    let probability = |(&label, &exit)| match usize::try_from(label) {
-        Ok(label) => condense::relative_density(exit, clusters[chosen[label] as usize].death),
-        Err(_) => 0.0,
-    };
-    let probabilities = labels.iter().zip(&condensed.exits).map(probability).collect();
-    let outlier_scores = condensed.outlier_scores();
-    Ok(Clustering { labels, probabilities, outlier_scores, chosen, condensed, edges })
-}
-
-/// Why a row is no point.
-#[derive(Clone, Copy)]
-enum Fault {
-    Infinite,
-    Missing,
-}
-
-impl Fault {
-    fn of<T: Coordinate>(row: &[T]) -> Option<Self> {
-        let has = |test: fn(f64) -> bool| row.iter().any(|&value| test(value.into()));
-        has(f64::is_nan)
-            .then_some(Self::Missing)
-            .or(has(f64::is_infinite).then_some(Self::Infinite))
-    }
-}
-
-/// An error about the finite rows, as one about all the rows.
-fn in_all_rows(error: Error, faults: &[Option<Fault>]) -> Error {
-    let rows: Vec<usize> = (0..faults.len()).filter(|&row| faults[row].is_none()).collect();
-    match error {
-        Error::TooFar(ends) => Error::TooFar(ends.map(|end| rows[end as usize] as u32)),
-        Error::TooLarge { row, value } => Error::TooLarge { row: rows[row], value },
-        Error::Neighbours { k, points } if k > 0 => Error::FewFinite { k, points },
-        other => other,
-    }
-}
-
-/// From a value for each finite row to one for each row.
-fn spread<V: Copy>(values: Vec<V>, faults: &[Option<Fault>], infinite: V, missing: V) -> Vec<V> {
-    let mut values = values.into_iter();
-    let value = |fault: &Option<Fault>| match fault {
-        None => values.next(),
-        Some(Fault::Infinite) => Some(infinite),
-        Some(Fault::Missing) => Some(missing),
-    };
-    faults.iter().filter_map(value).collect()
 }

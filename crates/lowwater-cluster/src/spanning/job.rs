@@ -2,7 +2,7 @@
 
 use fearless_simd::Level;
 
-use super::Options;
+use crate::Options;
 use crate::error::{Error, heed};
 
 /// How near points are found. Both ways give the same tree.
@@ -19,7 +19,11 @@ pub struct Job<'a> {
     pub search: Option<Search>,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    pub fn new(options: &'a Options<'a>) -> Self {
+        Self { options, level: Level::new(), search: None }
+    }
+
     pub fn go_on(&self) -> Result<(), Error> {
         heed(self.options.cancel)
     }

@@ -42,34 +42,48 @@ impl<'a, S: Simd> Packet<'a, S> {
         Self { simd, bvh, coordinates, waiting: Vec::new(), work: 0 }
     }
 
+    /// Takes the points at `indices` among `queries`, which are in the tree's units.
+    #[inline(always)]
+    pub fn load(&mut self, queries: &[f64], indices: [usize; LANES]) {
+        for (lane, index) in indices.into_iter().enumerate() {
+            let point = &queries[index * self.bvh.dimensions..];
+            for (lanes, &value) in self.coordinates.iter_mut().zip(point) {
+                lanes[lane] = value;
+            }
+        }
+    }
+
     /// Shows `visitor` the tree, roughly from the points at `positions` outwards.
     #[inline(always)]
     pub fn walk(&mut self, positions: [usize; LANES], visitor: &mut impl Visitor<S>) {
         let (bvh, home) = (self.bvh, positions[LANES / 2]);
-        for (lane, position) in positions.into_iter().enumerate() {
-            for (lanes, &value) in self.coordinates.iter_mut().zip(bvh.point(position)) {
-                lanes[lane] = value;
-            }
-        }
+        self.load(&bvh.coordinates, positions);
         let mut index = 0;
         while !bvh.nodes[index].is_leaf() {
             let right = index + bvh.nodes[index].right as usize;
             index = self.descend(index, right, home < bvh.nodes[right].start as usize);
         }
-        let centre = bvh.point(home);
+        self.walk_from(index, visitor);
+    }
+
+    /// Shows `visitor` the subtree at `index`, and then those that wait.
+    #[inline(always)]
+    pub fn walk_from(&mut self, mut index: usize, visitor: &mut impl Visitor<S>) {
+        let bvh = self.bvh;
         let (mut boxes, mut runs) = (0, 0);
         loop {
             boxes += 1;
             if !visitor.ignores(index) && visitor.enters(index, self.gaps(index)) {
                 let node = &bvh.nodes[index];
                 if !node.is_leaf() {
-                    let (axis, right) = (node.axis as usize, index + node.right as usize);
-                    index = self.descend(index, right, centre[axis] <= bvh.bounds(right)[axis][0]);
+                    let centre = self.coordinates[node.axis as usize][LANES / 2];
+                    index = self.descend(index, index + node.right as usize, centre <= node.border);
                     continue;
                 }
                 for run in node.runs() {
                     runs += 1;
-                    visitor.scan(run.clone(), &self.distances(run.start));
+                    let distances = self.distances(&bvh.coordinates[run.start * bvh.dimensions..]);
+                    visitor.scan(run, &distances);
                 }
             }
             let Some(next) = self.waiting.pop() else { break };
@@ -89,31 +103,32 @@ impl<'a, S: Simd> Packet<'a, S> {
     /// Rounding is monotonic, so no point of the box has a lower squared distance than this.
     #[inline(always)]
     fn gaps(&self, node: usize) -> Lanes<S> {
-        unrolled!(self.coordinates.len(), |dimensions| {
+        unrolled!(self.bvh, |dimensions, squares| {
             let bounds = &self.bvh.bounds[node * dimensions..][..dimensions];
             let mut sum = Lanes::splat(self.simd, 0.0);
-            for (&lanes, &[low, high]) in self.coordinates.iter().zip(bounds) {
+            for (&lanes, &[low, high]) in self.coordinates[..dimensions].iter().zip(bounds) {
                 let gap = lanes - lanes.max(low).min(high);
-                sum += gap * gap;
+                sum += if squares { gap * gap } else { gap.abs() };
             }
             sum
         })
     }
 
+    /// The squared distances to the first [`LANES`] points of `run`.
     #[inline(always)]
-    fn distances(&self, first: usize) -> [Lanes<S>; LANES] {
-        unrolled!(self.coordinates.len(), |dimensions| {
-            let mut rest = &self.bvh.coordinates[first * dimensions..][..LANES * dimensions];
+    pub fn distances(&self, run: &[f64]) -> [Lanes<S>; LANES] {
+        unrolled!(self.bvh, |dimensions, squares| {
+            let mut rest = &run[..LANES * dimensions];
+            let queries = &self.coordinates[..dimensions];
             let mut points: [&[f64]; LANES] = [&[]; LANES];
             for point in &mut points {
                 (*point, rest) = rest.split_at(dimensions);
             }
             let mut sums = [Lanes::splat(self.simd, 0.0); LANES];
-            #[expect(clippy::needless_range_loop, reason = "one range drops all the bounds checks")]
             for axis in 0..dimensions {
                 for index in 0..LANES {
-                    let difference = self.coordinates[axis] - points[index][axis];
-                    sums[index] += difference * difference;
+                    let gap = queries[axis] - points[index][axis];
+                    sums[index] += if squares { gap * gap } else { gap.abs() };
                 }
             }
             sums

@@ -1,12 +1,15 @@
 //! Every way of searching, with every instruction set at hand, against Prim's algorithm.
 
+use std::num::NonZeroUsize;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fastrand::Rng;
+use fearless_simd::Level;
 
 use super::job::Search;
 use super::*;
+use crate::Distances;
 
 const SHAPES: usize = 12;
 
@@ -127,6 +130,34 @@ fn every_search_equals_brute_force() {
                 assert_eq!(other.unwrap(), tree, "seed {seed}, {search:?}, {level:?}");
             }
         }
+    }
+}
+
+/// Whole numbers make every sum exact, so the matrix has the same ties as the points.
+#[test]
+fn ties_go_by_rows_as_in_a_matrix() {
+    for seed in 0..60 {
+        let mut random = Rng::with_seed(seed);
+        let (count, dimensions, k) = (random.usize(5..700), random.usize(1..7), random.usize(1..6));
+        let coordinates: Vec<f64> =
+            (0..count * dimensions).map(|_| random.u8(..5).into()).collect();
+        let points = Points::new(&coordinates, dimensions).unwrap();
+        let metric = [Metric::Euclidean, Metric::Manhattan][seed as usize % 2];
+        let entry = |at: usize| match (at / count, at % count, metric) {
+            (a, b, Metric::Euclidean) => distance(points, a, b),
+            (a, b, _) => points.row(a).iter().zip(points.row(b)).map(|(x, y)| (x - y).abs()).sum(),
+        };
+        let matrix: Vec<f64> = (0..count * count).map(entry).collect();
+        let options = Options { metric, ..with_k(k) };
+        let expected = Distances::dense(&matrix, count).unwrap().spanning_tree(&options);
+        for search in [Search::Tree, Search::Dense] {
+            let job = Job { search: Some(search), ..Job::new(&options) };
+            assert!(span(points, &job) == expected, "seed {seed}, {search:?}");
+        }
+        let starts: Vec<usize> = (0..=count).map(|row| row * count).collect();
+        let columns: Vec<usize> = (0..count * count).map(|at| at % count).collect();
+        let sparse = Distances::sparse(&starts, &columns, &matrix).unwrap();
+        assert!(sparse.spanning_tree(&options) == expected, "seed {seed}");
     }
 }
 

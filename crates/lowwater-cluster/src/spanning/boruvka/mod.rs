@@ -19,41 +19,38 @@ use super::job::Job;
 use super::neighbours::{Neighbours, SHARE_OF_WORK};
 use crate::Error;
 
-/// The total order of edges, which makes the tree unique: by squared weight, squared length, and
-/// then the positions of the ends.
+/// An edge in the total order that makes the tree unique: by squared weight, squared length, and then
+/// the rows of the ends. No part of it depends on the hierarchy, so a GPU can build its own.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Rank {
     weight: f64,
     length: f64,
-    ends: [u32; 2],
+    rows: [u32; 2],
+    /// The position of the far end.
+    target: u32,
 }
 
 impl Rank {
-    const NO_EDGE: Self = Self { weight: f64::INFINITY, length: f64::INFINITY, ends: [0; 2] };
+    const NO_EDGE: Self =
+        Self { weight: f64::INFINITY, length: f64::INFINITY, rows: [0; 2], target: 0 };
+}
 
-    #[inline]
-    fn new(cores: &[f64], a: usize, b: usize, length: f64) -> Self {
-        // These sort as their bits do, and integers need no check for NaN.
-        let weight =
-            f64::from_bits(length.to_bits().max(cores[a].to_bits()).max(cores[b].to_bits()));
-        Self { weight, length, ends: [a.min(b) as u32, a.max(b) as u32] }
-    }
-
-    #[inline]
-    fn other_end(&self, position: usize) -> usize {
-        (self.ends[0] ^ self.ends[1]) as usize ^ position
-    }
+/// The least of each below a node.
+#[derive(Clone, Copy, Default)]
+struct Least {
+    core: Coarse,
+    row: u32,
 }
 
 /// The tree's edges, as pairs of positions.
 pub fn span(bvh: &Bvh, neighbours: &Neighbours, job: &Job) -> Result<Vec<[u32; 2]>, Error> {
     let mut forest = Forest::new(&neighbours.cores);
-    let least_core = |leaf: Range<usize>| {
-        neighbours.cores[leaf].iter().map(|&core| Coarse::of(core)).fold(Coarse::FAR, Ord::min)
-    };
-    let least_cores = bvh.summarise(least_core, Ord::min);
+    let join = |a: Least, b: Least| Least { core: a.core.min(b.core), row: a.row.min(b.row) };
+    let of_point = |at: usize| Least { core: Coarse::of(neighbours.cores[at]), row: bvh.rows[at] };
+    let of_leaf = |leaf: Range<usize>| leaf.map(of_point).reduce(join).unwrap_or_default();
+    let least = bvh.summarise(of_leaf, join);
     while forest.count() > 1 {
-        let round = Round::new(bvh, neighbours, &forest, &least_cores);
+        let round = Round::new(bvh, neighbours, &forest, &least);
         let contenders = lists::contenders(&round);
         round.search(job, &contenders)?;
         let choices = round.choices(contenders);

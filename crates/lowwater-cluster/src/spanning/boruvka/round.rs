@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use rayon::prelude::*;
 
 use super::forest::{Forest, Outlook, Target};
-use super::{Rank, sweep, walk};
+use super::{Least, Rank, sweep, walk};
 use crate::Error;
 use crate::spanning::bvh::{Bvh, LANES};
 use crate::spanning::coarse::{Coarse, SharedCoarse};
 use crate::spanning::dense;
 use crate::spanning::job::{Job, Search};
-use crate::spanning::neighbours::Neighbours;
+use crate::spanning::neighbours::{Neighbours, points_per_task};
 
 pub const POINTS_PER_TASK: usize = 4096;
 const SEARCHERS_PER_TASK: usize = 256;
@@ -23,8 +23,7 @@ pub struct Round<'a> {
     pub neighbours: &'a Neighbours,
     pub components: &'a [u32],
     pub outlooks: &'a [Outlook],
-    /// The least squared core distance below each node.
-    pub least_cores: &'a [Coarse],
+    pub least: &'a [Least],
     /// The least squared weight of any edge yet seen to leave each component. Which thread lowers
     /// it first changes the work, but not the edge that wins.
     pub radii: Vec<SharedCoarse>,
@@ -36,19 +35,11 @@ impl<'a> Round<'a> {
         bvh: &'a Bvh,
         neighbours: &'a Neighbours,
         forest: &'a Forest,
-        least_cores: &'a [Coarse],
+        least: &'a [Least],
     ) -> Self {
         let radii = (0..forest.count()).map(|_| SharedCoarse::new(Coarse::FAR)).collect();
         let Forest { components, outlooks, .. } = forest;
-        Self {
-            bvh,
-            neighbours,
-            components,
-            outlooks,
-            least_cores,
-            radii,
-            resting: forest.resting(),
-        }
+        Self { bvh, neighbours, components, outlooks, least, radii, resting: forest.resting() }
     }
 
     #[inline]
@@ -61,6 +52,16 @@ impl<'a> Round<'a> {
         let outlook = &self.outlooks[position];
         self.may_win(self.components[position], outlook)
             && !matches!(outlook.target(), Target::At(_))
+    }
+
+    /// Rules a point out for good if its component has an equal one whose edges come first.
+    fn retires(&self, position: usize) -> bool {
+        let is_outranked = self.bvh.follows_twin(position)
+            && self.components[position - 1] == self.components[position];
+        if is_outranked {
+            self.outlooks[position].set(f64::INFINITY, Target::Unlisted);
+        }
+        is_outranked
     }
 
     /// Drops the points that can no longer win.
@@ -77,20 +78,37 @@ impl<'a> Round<'a> {
     /// Notes a point's least edge.
     #[inline]
     pub fn settle(&self, position: usize, least: &Rank) {
-        self.outlooks[position].set(least.weight, Target::At(least.other_end(position)));
+        self.outlooks[position].set(least.weight, Target::At(least.target as usize));
         self.radii[self.components[position] as usize].lower_to(Coarse::of(least.weight));
     }
 
     #[inline(always)]
     pub fn rank(&self, a: usize, b: usize) -> Rank {
-        Rank::new(&self.neighbours.cores, a, b, self.bvh.squared_distance(a, b))
+        self.rank_at(a, b, self.bvh.squared_distance(a, b))
+    }
+
+    /// The rank that the edge from `a` to `b` would have at this squared length.
+    #[inline(always)]
+    pub fn rank_at(&self, a: usize, b: usize, length: f64) -> Rank {
+        let (cores, rows) = (&self.neighbours.cores, [self.bvh.rows[a], self.bvh.rows[b]]);
+        // These sort as their bits do, and integers need no check for NaN.
+        let weight =
+            f64::from_bits(length.to_bits().max(cores[a].to_bits()).max(cores[b].to_bits()));
+        Rank {
+            weight,
+            length,
+            rows: [rows[0].min(rows[1]), rows[0].max(rows[1])],
+            target: b as u32,
+        }
     }
 
     /// Finds the least edges that the lists could not.
     pub fn search(&self, job: &Job, contenders: &[Vec<u32>]) -> Result<(), Error> {
         self.seed_radii();
         let positions = contenders.par_iter().flatten_iter().copied();
-        let searchers: Vec<u32> = positions.filter(|&at| self.must_search(at as usize)).collect();
+        let searchers: Vec<u32> = positions
+            .filter(|&at| self.must_search(at as usize) && !self.retires(at as usize))
+            .collect();
         if searchers.is_empty() {
             return Ok(());
         }
@@ -100,10 +118,12 @@ impl<'a> Round<'a> {
         };
         match dense::choose(self.bvh, job, searchers.len(), ROUNDS_SERVED_BY_A_SWEEP, try_tree) {
             Search::Dense => sweep::search(self, job, searchers),
-            Search::Tree => searchers.par_chunks(SEARCHERS_PER_TASK).try_for_each(|searchers| {
-                tree.search(job, searchers);
-                job.go_on()
-            }),
+            Search::Tree => searchers
+                .par_chunks(SEARCHERS_PER_TASK.min(points_per_task(self.bvh, Search::Tree, 1)))
+                .try_for_each(|searchers| {
+                    tree.search(job, searchers);
+                    job.go_on()
+                }),
         }
     }
 

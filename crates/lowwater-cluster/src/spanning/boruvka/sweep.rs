@@ -30,7 +30,7 @@ pub fn search(round: &Round, job: &Job, searchers: Vec<u32>) -> Result<(), Error
     blocks.into_par_iter().try_for_each(|(queries, component)| {
         let least = vec![Rank::NO_EDGE; queries.len()];
         let mut sieve = LeastEdges { round, queries, component, least };
-        dense.sweep(job, queries, &mut sieve)?;
+        dense.sweep(job, &round.bvh.coordinates, queries, &mut sieve)?;
         queries.iter().zip(&sieve.least).for_each(|(&query, least)| round.settle(query, least));
         Ok(())
     })
@@ -57,7 +57,7 @@ impl Sieve for LeastEdges<'_> {
     fn offer(&mut self, query: usize, position: usize, [shortest, _]: [f64; 2]) -> f64 {
         let (round, home, least) = (self.round, self.queries[query], &mut self.least[query]);
         if round.components[position] != round.components[home]
-            && Rank::new(&round.neighbours.cores, home, position, shortest) < *least
+            && round.rank_at(home, position, shortest) < *least
         {
             let rank = round.rank(home, position);
             if rank < *least {

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use fearless_simd::{dispatch, mask64x8, prelude::*};
 
-use super::Rank;
 use super::round::Round;
 use crate::spanning::bvh::LANES;
 use crate::spanning::coarse::Coarse;
@@ -72,6 +71,8 @@ struct LeastEdges<'a, S: Simd> {
     weights: Lanes<S>,
     lengths: Lanes<S>,
     targets: Lanes<S>,
+    /// The targets' rows.
+    rows: Lanes<S>,
     /// The least squared weight that the skipped aliens could have.
     skipped: Lanes<S>,
 }
@@ -94,6 +95,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
             weights: far,
             lengths: far,
             targets: far,
+            rows: far,
             skipped: far,
         };
         least.share_radii();
@@ -114,9 +116,9 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
 
     /// Which lanes rank an edge below their least. For one point, the ends rank as the far one does.
     #[inline(always)]
-    fn improves(&self, weights: Lanes<S>, lengths: Lanes<S>, target: u32) -> mask64x8<S> {
-        let by_target = lengths.simd_eq(self.lengths) & self.targets.simd_gt(f64::from(target));
-        let by_length = lengths.simd_lt(self.lengths) | by_target;
+    fn improves(&self, weights: Lanes<S>, lengths: Lanes<S>, row: u32) -> mask64x8<S> {
+        let by_row = lengths.simd_eq(self.lengths) & self.rows.simd_gt(f64::from(row));
+        let by_length = lengths.simd_lt(self.lengths) | by_row;
         weights.simd_lt(self.weights) | (weights.simd_eq(self.weights) & by_length)
     }
 
@@ -127,8 +129,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
             let (position, weight) = (self.positions[lane], self.weights[lane]);
             if weight <= self.limits[lane] || weight < self.skipped[lane] {
                 let target = self.targets[lane] as usize;
-                let least =
-                    Rank::new(&round.neighbours.cores, position, target, self.lengths[lane]);
+                let least = round.rank_at(position, target, self.lengths[lane]);
                 round.settle(position, &least);
             } else {
                 let outlook = &round.outlooks[position];
@@ -147,9 +148,9 @@ impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
     #[inline(always)]
     fn enters(&mut self, node: usize, gaps: Lanes<S>) -> bool {
         let round = self.tree.round;
-        let weights = gaps.max(self.cores.max(round.least_cores[node].least()));
+        let weights = gaps.max(self.cores.max(round.least[node].core.least()));
         let has_aliens = self.components.simd_ne(f64::from(self.tree.labels[node]));
-        let improves = self.improves(weights, gaps, round.bvh.nodes[node].start);
+        let improves = self.improves(weights, gaps, round.least[node].row);
         let is_needed = (has_aliens & weights.simd_le(self.limits) & improves).any_true();
         if !is_needed {
             self.skipped = has_aliens.select(self.skipped.min(weights), self.skipped);
@@ -164,7 +165,9 @@ impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
         for (position, &lengths) in run.zip(distances) {
             let weights = lengths.max(self.cores.max(round.neighbours.cores[position]));
             let is_alien = self.components.simd_ne(f64::from(round.components[position]));
-            let wins = is_alien & self.improves(weights, lengths, position as u32);
+            let row = round.bvh.rows[position];
+            let wins = is_alien & self.improves(weights, lengths, row);
+            self.rows = wins.select(Lanes::splat(self.simd, f64::from(row)), self.rows);
             self.weights = wins.select(weights, self.weights);
             self.lengths = wins.select(lengths, self.lengths);
             self.targets = wins.select(Lanes::splat(self.simd, position as f64), self.targets);

@@ -4,7 +4,8 @@ use rayon::prelude::*;
 
 use super::morton::{self, Cell, Keyed};
 use super::{Bvh, LANES, LEAF, Node};
-use crate::{Coordinate, Points};
+use crate::metric::Ruler;
+use crate::{Coordinate, Metric, Points};
 
 /// Coordinates are scaled to about 2 to this power. Sums of squares then cannot overflow, and
 /// small differences are as far from underflow as they can be.
@@ -13,7 +14,7 @@ const POINTS_FOR_ONE_THREAD: usize = 4096;
 const EMPTY: [f64; 2] = [f64::INFINITY, f64::NEG_INFINITY];
 
 impl Bvh {
-    pub fn new<T: Coordinate>(points: Points<T>) -> Self {
+    pub fn new<T: Coordinate>(points: Points<T>, metric: Metric) -> Self {
         let (count, dimensions) = (points.count(), points.dimensions());
         let whole = bounds_of_all(points);
         let scale = scale_for(&whole);
@@ -31,7 +32,7 @@ impl Bvh {
         };
         Builder { points, scale }.fill(part, Some(&root));
         let rows = order.par_iter().map(|keyed| keyed.row() as u32).collect();
-        Self { dimensions, scale, rows, nodes, bounds, coordinates }
+        Self { dimensions, ruler: Ruler { metric, scale }, rows, nodes, bounds, coordinates }
     }
 }
 
@@ -54,7 +55,7 @@ impl<T: Coordinate> Builder<'_, T> {
         let Part { start, order, nodes, bounds, coordinates } = part;
         let (count, dimensions) = (order.len(), self.points.dimensions());
         let (own, below) = bounds.split_at_mut(dimensions);
-        nodes[0] = Node { start: start as u32, end: (start + count) as u32, right: 0, axis: 0 };
+        nodes[0] = Node { start: start as u32, end: (start + count) as u32, ..Node::default() };
         let halves = cell.and_then(|cell| cell.halves.as_deref());
         let (axis, middle, left_leaves) = match halves {
             Some(halves) => (halves.axis, halves.cells[0].points, halves.cells[0].leaves),
@@ -74,7 +75,8 @@ impl<T: Coordinate> Builder<'_, T> {
         (nodes[0].axis, nodes[0].right) = (axis as u32, 1 + left_nodes as u32);
 
         let order = order.split_at_mut(middle);
-        let nodes = nodes[1..].split_at_mut(left_nodes);
+        let (node, nodes) = nodes.split_at_mut(1);
+        let nodes = nodes.split_at_mut(left_nodes);
         let bounds = below.split_at_mut(left_nodes * dimensions);
         let coordinates = coordinates.split_at_mut(middle * dimensions);
         let part = |start, order, nodes, bounds, coordinates| Part {
@@ -98,11 +100,18 @@ impl<T: Coordinate> Builder<'_, T> {
             own.copy_from_slice(&below[..dimensions]);
             join(own, &below[left_nodes * dimensions..]);
         }
+        // Of equal points the lower rows are on the left, and their edges come first. A search that
+        // began on the right would find a better edge in every leaf.
+        let [low, high] = own[axis];
+        let border = below[left_nodes * dimensions + axis][0];
+        node[0].border = if low == high { f64::INFINITY } else { border };
     }
 
     /// Splits a leaf on into runs. Only the first axis is measured: each later one is a guess.
     fn arrange(&self, order: &mut [Keyed], bounds: &mut [[f64; 2]]) {
-        if order.len() > LANES {
+        if bounds.iter().all(|[low, high]| low == high) {
+            order.sort_unstable_by_key(|keyed| keyed.row());
+        } else if order.len() > LANES {
             let axis = widest(bounds.iter().map(|[low, high]| high - low));
             let middle = order.len().div_ceil(LANES) / 2 * LANES;
             self.select(order, axis, middle);

@@ -6,18 +6,22 @@ mod morton;
 
 use std::ops::Range;
 
+use crate::Metric;
+use crate::metric::Ruler;
+
 /// How many points search together, and how many are measured together.
 pub const LANES: usize = 8;
 /// The most points in a leaf.
 const LEAF: usize = 4 * LANES;
 
-/// Compiles `$body` apart for two and three dimensions, where its loops then unroll.
+/// Compiles `$body` apart for each sum, and for two and three dimensions, where its loops unroll.
 macro_rules! unrolled {
-    ($count:expr, |$dimensions:ident| $body:expr) => {
-        match $count {
-            $dimensions @ 2 => $body,
-            $dimensions @ 3 => $body,
-            $dimensions => $body,
+    ($bvh:expr, |$dimensions:ident, $squares:ident| $body:expr) => {
+        match ($bvh.dimensions, $bvh.sums_squares()) {
+            ($dimensions @ 2, $squares @ true) => $body,
+            ($dimensions @ 3, $squares @ true) => $body,
+            ($dimensions, $squares @ true) => $body,
+            ($dimensions, $squares @ false) => $body,
         }
     };
 }
@@ -31,6 +35,8 @@ pub struct Node {
     pub right: u32,
     /// The dimension that parts the children.
     pub axis: u32,
+    /// A search from above this coordinate starts on the right.
+    pub border: f64,
 }
 
 impl Node {
@@ -54,8 +60,7 @@ impl Node {
 
 pub struct Bvh {
     pub dimensions: usize,
-    /// The power of two that the coordinates were multiplied by.
-    pub scale: f64,
+    pub ruler: Ruler,
     /// The input row at each position.
     pub rows: Vec<u32>,
     /// Parents come before their children, and leaves in order of position.
@@ -76,24 +81,46 @@ impl Bvh {
         &self.coordinates[position * self.dimensions..][..self.dimensions]
     }
 
-    #[inline]
-    pub fn bounds(&self, node: usize) -> &[[f64; 2]] {
-        &self.bounds[node * self.dimensions..][..self.dimensions]
+    #[inline(always)]
+    pub fn sums_squares(&self) -> bool {
+        self.ruler.metric != Metric::Manhattan
     }
 
     /// The one definition of distance. The SIMD searches do the same operations in the same order,
     /// with none fused, so every machine and every way of searching gets the same bits.
     #[inline(always)]
+    pub fn between(&self, a: &[f64], b: &[f64]) -> f64 {
+        unrolled!(self, |dimensions, squares| sum(&a[..dimensions], &b[..dimensions], squares))
+    }
+
+    /// The same, between two positions.
+    #[inline(always)]
     pub fn squared_distance(&self, a: usize, b: usize) -> f64 {
-        unrolled!(self.dimensions, |dimensions| {
+        unrolled!(self, |dimensions, squares| {
             let point = |position| &self.coordinates[position * dimensions..][..dimensions];
-            point(a).iter().zip(point(b)).fold(0.0, |sum, (x, y)| sum + (x - y) * (x - y))
+            sum(point(a), point(b), squares)
         })
     }
 
-    /// A squared distance as a distance, in the input's units.
-    pub fn unscaled(&self, squared: f64) -> f64 {
-        squared.sqrt() / self.scale
+    /// Whether the position before this one has an equal point of a lower row, whose edges come
+    /// before this one's.
+    #[inline]
+    pub fn follows_twin(&self, position: usize) -> bool {
+        position > 0
+            && self.point(position) == self.point(position - 1)
+            && self.rows[position - 1] < self.rows[position]
+    }
+
+    /// The least subtree of `least` points or more on the way down to `point`.
+    pub fn around(&self, point: &[f64], least: usize) -> Range<usize> {
+        let mut index = 0;
+        loop {
+            let node = &self.nodes[index];
+            index += if point[node.axis as usize] <= node.border { 1 } else { node.right as usize };
+            if node.is_leaf() || self.nodes[index].positions().len() < least {
+                return node.positions();
+            }
+        }
     }
 
     /// The largest subtrees of at most `most` points, in order of position.
@@ -131,6 +158,12 @@ impl Bvh {
         summarise(&self.nodes, &mut values, &of_leaf, &join);
         values
     }
+}
+
+#[inline(always)]
+fn sum(a: &[f64], b: &[f64], squares: bool) -> f64 {
+    let differences = a.iter().zip(b).map(|(x, y)| x - y);
+    differences.fold(0.0, |sum, gap| sum + if squares { gap * gap } else { gap.abs() })
 }
 
 fn summarise<V: Copy + Send>(

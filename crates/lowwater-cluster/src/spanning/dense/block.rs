@@ -45,7 +45,7 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
     const PANEL: usize = VECTORS * S::f32s::LEN;
 
     #[inline(always)]
-    pub fn new(simd: S, bvh: &'a Bvh, queries: &[usize]) -> Self {
+    pub fn new(simd: S, bvh: &'a Bvh, queries: &[&[f64]]) -> Self {
         let dimensions = bvh.dimensions;
         let (centre, size) = frame(bvh, queries);
         let panels = queries.len().div_ceil(Self::PANEL);
@@ -83,7 +83,7 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
     #[inline(always)]
     pub fn add(&mut self, position: usize) -> usize {
         let row = self.candidates.len();
-        let norm = self.pack(position, row);
+        let norm = self.pack(self.bvh.point(position), row);
         if norm <= self.reach {
             self.norms[row] = if norm < f64::from(CLAMP * CLAMP) { norm } else { f64::INFINITY };
             self.starts[row] = (-0.5 * (1.0 - self.error) * norm) as f32;
@@ -94,9 +94,9 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
 
     /// Writes a point into a row of the batch, and returns its squared length.
     #[inline(always)]
-    fn pack(&mut self, position: usize, row: usize) -> f64 {
+    fn pack(&mut self, point: &[f64], row: usize) -> f64 {
         let packed = &mut self.rows[row * self.bvh.dimensions..][..self.bvh.dimensions];
-        let pairs = self.bvh.point(position).iter().zip(&self.centre);
+        let pairs = point.iter().zip(&self.centre);
         for (packed, (value, centre)) in packed.iter_mut().zip(pairs) {
             *packed = (((value - centre) * self.scale) as f32).clamp(-CLAMP, CLAMP);
         }
@@ -169,18 +169,19 @@ impl<'a, S: Simd, const VECTORS: usize> Block<'a, S, VECTORS> {
 
 /// The queries' centre, and a length that is at least their reach from it. It is also at least the
 /// way to a typical point, since the queries may all be equal; an outlier elsewhere has no say.
-fn frame(bvh: &Bvh, queries: &[usize]) -> (Vec<f64>, f64) {
+fn frame(bvh: &Bvh, queries: &[&[f64]]) -> (Vec<f64>, f64) {
     const SAMPLES: usize = 9;
     let mut centre = vec![0.0; bvh.dimensions];
     for &query in queries {
-        centre.iter_mut().zip(bvh.point(query)).for_each(|(sum, value)| *sum += value);
+        centre.iter_mut().zip(query).for_each(|(sum, value)| *sum += value);
     }
     centre.iter_mut().for_each(|sum| *sum /= queries.len() as f64);
-    let offset = |position: usize| {
-        let pairs = bvh.point(position).iter().zip(&centre);
+    let offset = |point: &[f64]| {
+        let pairs = point.iter().zip(&centre);
         pairs.map(|(value, centre)| (value - centre).abs()).fold(0.0, f64::max)
     };
-    let mut samples: Vec<f64> = (0..SAMPLES).map(|at| offset(at * bvh.count() / SAMPLES)).collect();
+    let mut samples: Vec<f64> =
+        (0..SAMPLES).map(|at| offset(bvh.point(at * bvh.count() / SAMPLES))).collect();
     samples.retain(|&offset| offset > 0.0);
     samples.sort_by(f64::total_cmp);
     let typical = samples.get(samples.len() / 2).map_or(1.0, |offset| offset.max(1.0));

@@ -20,7 +20,7 @@ const BATCH: usize = 8 * tile::ROWS;
 
 /// What a sweep is for.
 pub trait Sieve {
-    /// Whether no query needs this point, which comes right after so many that equal it.
+    /// Whether no query needs this point, which comes right after so many equal ones of lower rows.
     fn ignores(&self, position: usize, twins_before: usize) -> bool;
 
     /// Takes a point and what its squared distance to a query lies between. Returns the squared
@@ -37,16 +37,23 @@ impl<'a> Dense<'a> {
     pub fn new(bvh: &'a Bvh) -> Self {
         let mut twins_before = vec![0; bvh.count()];
         for position in 1..bvh.count() {
-            if bvh.point(position) == bvh.point(position - 1) {
+            if bvh.follows_twin(position) {
                 twins_before[position] = twins_before[position - 1] + 1;
             }
         }
         Self { bvh, twins_before }
     }
 
-    /// Offers `sieve` every point that may be within the limit of one of `queries`.
-    pub fn sweep(&self, job: &Job, queries: &[usize], sieve: &mut impl Sieve) -> Result<(), Error> {
-        dispatch!(job.level, simd => self.sweep_for(simd, job, queries, sieve))
+    /// Offers `sieve` every point that may be within the limit of a query. The queries are rows
+    /// of `table`, which is in the tree's units.
+    pub fn sweep(
+        &self,
+        job: &Job,
+        table: &[f64],
+        queries: &[usize],
+        sieve: &mut impl Sieve,
+    ) -> Result<(), Error> {
+        dispatch!(job.level, simd => self.sweep_for(simd, job, table, queries, sieve))
     }
 
     #[inline(always)]
@@ -54,13 +61,14 @@ impl<'a> Dense<'a> {
         &self,
         simd: S,
         job: &Job,
+        table: &[f64],
         queries: &[usize],
         sieve: &mut impl Sieve,
     ) -> Result<(), Error> {
         // A tile takes 24 of AVX-512's 32 registers, or 12 of the 16 that others have.
         match S::f32s::LEN {
-            16 => self.sweep_by::<S, 4>(simd, job, queries, sieve),
-            _ => self.sweep_by::<S, 2>(simd, job, queries, sieve),
+            16 => self.sweep_by::<S, 4>(simd, job, table, queries, sieve),
+            _ => self.sweep_by::<S, 2>(simd, job, table, queries, sieve),
         }
     }
 
@@ -69,12 +77,17 @@ impl<'a> Dense<'a> {
         &self,
         simd: S,
         job: &Job,
+        table: &[f64],
         queries: &[usize],
         sieve: &mut impl Sieve,
     ) -> Result<(), Error> {
-        let mut block = Block::<S, VECTORS>::new(simd, self.bvh, queries);
+        let dimensions = self.bvh.dimensions;
+        let queries: Vec<_> =
+            queries.iter().map(|row| &table[row * dimensions..][..dimensions]).collect();
+        let mut block = Block::<S, VECTORS>::new(simd, self.bvh, &queries);
         // The queries' own part of the tree comes first, to bring their limits down early.
-        for position in (queries[0]..self.bvh.count()).chain(0..queries[0]) {
+        let first = self.bvh.around(queries[queries.len() / 2], queries.len()).start;
+        for position in (first..self.bvh.count()).chain(0..first) {
             if !sieve.ignores(position, self.twins_before[position] as usize)
                 && block.add(position) == BATCH
             {
@@ -99,6 +112,10 @@ pub fn choose(
 ) -> Search {
     const SAMPLES: usize = 24;
     const DIMENSIONS_THAT_ALWAYS_PRUNE: usize = 4;
+    // Dot products say nothing of a sum of sizes.
+    if !bvh.sums_squares() {
+        return Search::Tree;
+    }
     if let Some(search) = job.search {
         return search;
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use fearless_simd::{Simd, dispatch};
 use rayon::prelude::*;
 
-use self::nearest::{Nearest, NearestToEach};
+pub use self::nearest::NearestToEach;
 use self::sorted::SortedLanes;
 use super::bvh::{Bvh, LANES};
 use super::dense::{self, Dense};
@@ -22,6 +22,7 @@ pub const SHARE_OF_WORK: f64 = 0.6;
 /// Above this, inserting into sorted lanes costs more than selecting from a buffer.
 const MOST_SORTED: usize = 160;
 const POINTS_PER_TASK: usize = 2048;
+const COORDINATES_PER_TASK: usize = 8192;
 /// With a large `k`, this bounds a thread's memory and how long a cancellation waits.
 const NEIGHBOURS_PER_TASK: usize = 1 << 20;
 
@@ -48,8 +49,7 @@ impl Neighbours {
 
         let (mut cores, mut lists) = wanted.space(count);
         let (mut cores_left, mut lists_left) = (&mut cores[..], &mut lists[..]);
-        let most = if dense.is_some() { dense::BLOCK } else { POINTS_PER_TASK };
-        let most = most.min(NEIGHBOURS_PER_TASK / wanted.count);
+        let most = points_per_task(bvh, search, wanted.count);
         let tasks = bvh.subtrees(most).into_iter().map(|subtree| {
             let positions = bvh.nodes[subtree].positions();
             let cores = cores_left.split_off_mut(..positions.len());
@@ -81,6 +81,15 @@ impl Neighbours {
     pub fn list(&self, position: usize) -> &[u32] {
         &self.lists[position * self.width..][..self.width]
     }
+}
+
+/// How many points should find `count` neighbours each between two looks at the caller's flag.
+pub fn points_per_task(bvh: &Bvh, search: Search, count: usize) -> usize {
+    let most = match search {
+        Search::Dense => dense::BLOCK,
+        Search::Tree => POINTS_PER_TASK.min(COORDINATES_PER_TASK / bvh.dimensions),
+    };
+    most.min(NEIGHBOURS_PER_TASK / count).max(1)
 }
 
 /// Longer lists cost time and memory here, and save searches in Borůvka's rounds.
@@ -121,10 +130,10 @@ impl Found<'_> {
         (&mut self.cores[index], &mut self.lists[index * wanted.width..][..wanted.width])
     }
 
-    fn take(&mut self, bvh: &Bvh, wanted: Wanted, each: &mut [Nearest]) {
-        for nearest in each {
-            let (core, list) = self.of(nearest.home(), wanted);
-            nearest.finish(bvh, wanted.core_rank(), core, list);
+    fn take(&mut self, positions: Range<usize>, wanted: Wanted, exact: &mut NearestToEach) {
+        for (index, position) in positions.enumerate() {
+            let (core, list) = self.of(position, wanted);
+            exact.finish(index, wanted.core_rank(), core, list);
         }
     }
 }
@@ -140,7 +149,7 @@ fn by_tree<S: Simd>(
 ) -> usize {
     let mut packet = Packet::new(simd, bvh);
     let mut sorted = SortedLanes::new(simd, wanted.count.min(MOST_SORTED));
-    let mut exact = NearestToEach::new(bvh, wanted.count);
+    let mut exact = NearestToEach::new(bvh, &bvh.coordinates, wanted.count);
     for run in runs {
         let mut limits = [f64::INFINITY; LANES];
         if wanted.count <= MOST_SORTED {
@@ -153,16 +162,16 @@ fn by_tree<S: Simd>(
         }
         exact.start(run.clone(), |lane| limits[lane]);
         packet.walk(lanes_of(&run), &mut exact);
-        found.take(bvh, wanted, &mut exact.each);
+        found.take(run, wanted, &mut exact);
     }
     packet.work
 }
 
 fn by_sweep(dense: &Dense, job: &Job, wanted: Wanted, mut found: Found) -> Result<(), Error> {
     let positions = found.start..found.start + found.cores.len();
-    let mut exact = NearestToEach::new(dense.bvh, wanted.count);
+    let mut exact = NearestToEach::new(dense.bvh, &dense.bvh.coordinates, wanted.count);
     exact.start(positions.clone(), |_| f64::INFINITY);
-    dense.sweep(job, &positions.collect::<Vec<_>>(), &mut exact)?;
-    found.take(dense.bvh, wanted, &mut exact.each);
+    dense.sweep(job, &dense.bvh.coordinates, &Vec::from_iter(positions.clone()), &mut exact)?;
+    found.take(positions, wanted, &mut exact);
     Ok(())
 }

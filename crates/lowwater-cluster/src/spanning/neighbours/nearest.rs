@@ -18,22 +18,20 @@ struct Candidate {
 
 /// The points nearest to one.
 #[derive(Clone, Default)]
-pub(super) struct Nearest {
-    home: usize,
+struct Nearest<'a> {
+    point: &'a [f64],
+    /// Its own position, if it is in the tree.
+    home: Option<usize>,
     wanted: usize,
     candidates: Vec<Candidate>,
     /// Enough of the candidates are no further than this.
     limit: f64,
 }
 
-impl Nearest {
-    pub fn home(&self) -> usize {
-        self.home
-    }
-
+impl Nearest<'_> {
     #[inline]
     fn offer(&mut self, bvh: &Bvh, candidate: Candidate) {
-        if candidate.least < self.limit && candidate.position != self.home {
+        if candidate.least < self.limit && Some(candidate.position) != self.home {
             self.candidates.push(candidate);
             if self.candidates.len() > 2 * self.wanted {
                 self.thin();
@@ -56,19 +54,13 @@ impl Nearest {
     /// Makes the distances exact, which leaves just the wanted number.
     fn measure(&mut self, bvh: &Bvh) {
         for near in self.candidates.iter_mut().filter(|near| near.least < near.most) {
-            near.least = bvh.squared_distance(self.home, near.position);
+            near.least = bvh.between(self.point, bvh.point(near.position));
             near.most = near.least;
         }
         self.thin();
     }
 
-    pub fn finish(
-        &mut self,
-        bvh: &Bvh,
-        core_rank: Option<usize>,
-        core: &mut f64,
-        list: &mut [u32],
-    ) {
+    fn finish(&mut self, bvh: &Bvh, core_rank: Option<usize>, core: &mut f64, list: &mut [u32]) {
         self.thin();
         self.measure(bvh);
         let distance = |candidate: &Candidate| candidate.least.to_bits();
@@ -84,28 +76,56 @@ impl Nearest {
 }
 
 /// The points nearest to each of a run.
-pub(super) struct NearestToEach<'a> {
+pub struct NearestToEach<'a> {
     bvh: &'a Bvh,
+    queries: &'a [f64],
     wanted: usize,
-    pub each: Vec<Nearest>,
+    each: Vec<Nearest<'a>>,
     /// Those of the first lanes, for a walk of the tree.
     limits: [f64; LANES],
 }
 
 impl<'a> NearestToEach<'a> {
-    pub fn new(bvh: &'a Bvh, wanted: usize) -> Self {
-        Self { bvh, wanted, each: Vec::new(), limits: [0.0; LANES] }
+    /// If `queries` are the tree's own coordinates, no point finds itself.
+    pub fn new(bvh: &'a Bvh, queries: &'a [f64], wanted: usize) -> Self {
+        Self { bvh, queries, wanted, each: Vec::new(), limits: [0.0; LANES] }
     }
 
     /// `limit` gives, by index, a squared distance that enough points are known to be below.
-    pub fn start(&mut self, positions: Range<usize>, limit: impl Fn(usize) -> f64) {
-        let count = positions.len();
-        self.limits = std::array::from_fn(|lane| if lane < count { limit(lane) } else { 0.0 });
-        self.each.resize(count, Nearest::default());
-        for (index, (nearest, home)) in self.each.iter_mut().zip(positions).enumerate() {
-            (nearest.home, nearest.wanted, nearest.limit) = (home, self.wanted, limit(index));
+    pub fn start(&mut self, rows: Range<usize>, limit: impl Fn(usize) -> f64) {
+        let (queries, dimensions) = (self.queries, self.bvh.dimensions);
+        let are_own = std::ptr::eq(queries, &self.bvh.coordinates[..]);
+        self.each.resize(rows.len(), Nearest::default());
+        for (index, (nearest, row)) in self.each.iter_mut().zip(rows).enumerate() {
+            nearest.point = &queries[row * dimensions..][..dimensions];
+            nearest.home = are_own.then_some(row);
+            (nearest.wanted, nearest.limit) = (self.wanted, limit(index));
             nearest.candidates.clear();
         }
+        self.limits = std::array::from_fn(|lane| self.each.get(lane).map_or(0.0, |own| own.limit));
+    }
+
+    pub fn count(&self) -> usize {
+        self.each.len()
+    }
+
+    /// The positions that are nearest to the query at `index`, and their squared distances.
+    pub fn found(&mut self, index: usize) -> impl Iterator<Item = (usize, f64)> {
+        let nearest = &mut self.each[index];
+        nearest.thin();
+        nearest.measure(self.bvh);
+        nearest.candidates.iter().map(|near| (near.position, near.least))
+    }
+
+    /// Writes the core distance and the list of the query at `index`.
+    pub fn finish(
+        &mut self,
+        index: usize,
+        core_rank: Option<usize>,
+        core: &mut f64,
+        list: &mut [u32],
+    ) {
+        self.each[index].finish(self.bvh, core_rank, core, list);
     }
 }
 
