@@ -33,10 +33,10 @@ def lowwater(*arguments: object) -> tuple[dict, float]:
     return answer, result.cpu_seconds
 
 
-def measured_head(path: Path) -> str:
+def measured_arena(path: Path) -> str:
     command = [sys.executable, "-c", PRINT_ALLOCATIONS, path]
     report = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    found = re.search(r"head (\d+) bytes", report)
+    found = re.search(r"total (\d+) bytes", report)
     return f"{int(found[1]):,}" if found else "does not run"
 
 
@@ -54,13 +54,14 @@ def onnx_table() -> None:
 
 
 def tflite_table(output: Path) -> None:
-    row("TFLite Micro head", "stock", "any kernels", "CPU s", "reference", "CPU s")
-    for path in sorted(DATA.glob("tflite/*/*.tflite")):
-        cells = [measured_head(path)]
-        for kernels in ("any", "reference"):
-            answer, seconds = lowwater("shrink", path, "-o", output, "--kernels", kernels)
-            cells += [measured_head(output) if answer["changed"] else cells[0], f"{seconds:.2f}"]
-        row(path.stem, *cells)
+    row("TFLite Micro", "stock", "default", "reference", "min", "added products", "flash", "CPU s")
+    for path in sorted(DATA.glob("tflite*/**/*.tflite")):
+        cells = [measured_arena(path)]
+        for flags in [], ["--kernels", "reference"], ["--budget", "min"]:
+            answer, seconds = lowwater("shrink", path, "-o", output, "--word-size", 64, *flags)
+            cells.append(measured_arena(output) if answer["changed"] else cells[0])
+        added = f"{answer['added_multiplications']:.1%}", f"{answer['added_flash_bytes']:,}"
+        row(path.stem[:26], *cells, *added, f"{seconds:.2f}")
 
 
 if __name__ == "__main__":

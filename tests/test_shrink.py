@@ -5,6 +5,8 @@ import pytest
 from command_line import command, corruptions, in_process
 from flatbuffers import flexbuffers
 from needs import shared
+from shrinking import shrinker
+from tflite_micro import runtime
 from tflite_models import SAME, VALID, Model, Subgraph, run, schema
 
 # The least head known with any kernels, and with the reference kernels.
@@ -27,16 +29,7 @@ BEST_KNOWN = {
 }
 
 
-@pytest.fixture
-def shrink(tmp_path, capfd):
-    def shrink(file, kernels="any"):
-        source, target = tmp_path / "in.tflite", tmp_path / "out.tflite"
-        source.write_bytes(file)
-        answer = in_process(capfd, "shrink", source, "-o", target, "--kernels", kernels)
-        assert answer["ok"], answer["error"]
-        return answer, target.read_bytes()
-
-    return shrink
+shrink = pytest.fixture(shrinker, name="shrink")
 
 
 @pytest.fixture
@@ -44,24 +37,31 @@ def heads(shrink, capfd):
     """The head as stock, with any kernels and with the reference ones, once each is verified."""
 
     def heads(file):
-        stock, expected = run(file, capfd)
-        found = [stock]
+        stock = run(file, capfd)
+        found = [stock.head]
         for kernels in ("any", "reference"):
-            answer, shrunk = shrink(file, kernels)
-            head, outputs = run(shrunk, capfd) if shrunk != file else (stock, expected)
-            assert outputs == expected, kernels
-            assert (answer["before_bytes"], answer["after_bytes"]) == (stock, head), kernels
-            assert head <= stock
-            found.append(head)
+            answer, shrunk = shrink(file, "--kernels", kernels, "--word-size", 64)
+            new = run(shrunk, capfd, arena=answer["arena_bytes"])
+            assert new.outputs == stock.outputs, kernels
+            assert (answer["before_bytes"], answer["after_bytes"]) == (stock.head, new.head), (
+                kernels
+            )
+            assert answer["used_bytes"] == new.total <= stock.total, kernels
+            found.append(new.head)
         return found
 
     return heads
 
 
 @pytest.mark.parametrize("name", BEST_KNOWN)
-def test_real_models(name, heads):
-    _, *found = heads(shared(f"tflite/{name}.tflite").read_bytes())
+def test_real_models(name, heads, shrink):
+    file = shared(f"tflite/{name}.tflite").read_bytes()
+    _, *found = heads(file)
     assert all(head <= best for head, best in zip(found, BEST_KNOWN[name], strict=True)), found
+    default, _ = shrink(file)
+    assert default["after_bytes"] <= BEST_KNOWN[name][0] and not default["regions"]
+    for figures in default["by_kernels"].values():
+        assert figures["arena_bytes"] <= figures["before_arena_bytes"]
 
 
 def random_layer(graph, x):
@@ -315,8 +315,8 @@ def test_a_wasteful_plan_is_replaced(heads, shrink):
 def test_a_plan_for_the_reference_kernels_is_made_safe_for_any(shrink):
     main = Model().main
     main.output(main.conv(main.input([1, 8, 8, 4]), 4))
-    _, overlapped = shrink(main.model.bytes(), "reference")
-    assert shrink(overlapped, "reference")[1] == overlapped
+    _, overlapped = shrink(main.model.bytes(), "--kernels", "reference")
+    assert shrink(overlapped, "--kernels", "reference")[1] == overlapped
     answer, _ = shrink(overlapped)
     assert answer["before_bytes"] < answer["after_bytes"] == 2048
     assert "overlaps" in answer["wrote"]
@@ -375,6 +375,79 @@ def test_bad_input_is_named_and_nothing_is_written(tmp_path):
         error = command("shrink", source, "-o", tmp_path / "out.tflite", status=2)["error"]
         assert error.startswith(str(source)) and expected in error
     assert list(tmp_path.iterdir()) == [source]
+
+
+def one_operator(name, dtype):
+    main = Model().main
+    x = main.input([1, 4, 4, 4], dtype)
+    if name == "SLICE":
+        corners = [main.constant([0] * 4), main.constant([1, 2, 4, 4])]
+        main.output(main.op(name, [x, *corners], [main.like(x, [1, 2, 4, 4])]))
+    elif "POOL" in name:
+        main.output(main.slide(name, x, [2, 2], [1, 1], [1, 1], SAME, 1))
+    else:
+        main.output(main.binary(name, x, x) if name in [*BINARY, "ADD"] else main.unary(name, x))
+    return main.model.bytes()
+
+
+@pytest.mark.parametrize("name", [*UNARY, "ADD", "DIV", "MAXIMUM", "SLICE", "MAX_POOL_2D", "GELU"])
+def test_a_model_is_refused_if_the_interpreter_refuses_it(name, shrink):
+    for dtype in ("float32", "int8", "int16", "uint8", "int64"):
+        file = one_operator(name, dtype)
+        try:
+            interpreter = runtime.Interpreter.from_bytes(file, arena_size=1 << 16)
+            interpreter.set_input(np.ones([1, 4, 4, 4], dtype), 0)
+            interpreter.invoke()
+        except RuntimeError:
+            error = shrink(file, status=2)[0]["error"]
+            assert f"cannot run this model: operator 0 ({name}) of subgraph 0" in error
+        else:
+            shrink(file)
+
+
+def test_an_unknown_builtin_and_hybrid_weights_are_named(shrink):
+    unknown, hybrid = Model(), Model()
+    unknown.main.output(unknown.main.unary("TANH", unknown.main.input([4])))
+    unknown.table.operatorCodes[0].builtinCode = 999
+    assert (
+        "(builtin 999) of subgraph 0 has no kernel" in shrink(unknown.bytes(), status=2)[0]["error"]
+    )
+    main = hybrid.main
+    inputs = [main.input([1, 4]), main.constant(np.ones((4, 4)), "int8")]
+    main.output(main.op("FULLY_CONNECTED", inputs, [main.tensor([1, 4])], "FullyConnected"))
+    assert "float32 with weights of int8" in shrink(hybrid.bytes(), status=2)[0]["error"]
+
+
+def test_a_small_model_needs_more_to_load_than_to_run(shrink, capfd):
+    main = Model().main
+    x = main.input([1, 4])
+    for _ in range(30):
+        x = main.dense(x, 4)
+    main.output(x)
+    answer, shrunk = shrink(main.model.bytes(), "--word-size", 64)
+    assert run(shrunk, capfd, arena=answer["arena_bytes"]).total < answer["arena_bytes"] * 0.8
+    with pytest.raises(RuntimeError):
+        runtime.Interpreter.from_bytes(shrunk, arena_size=answer["arena_bytes"] - 16)
+
+
+def test_kept_inputs_lie_under_nothing(shrink, capfd):
+    """A mean has scratch buffers, which the interpreter would put over a dead input."""
+    main = Model().main
+    x = main.input([1, 6, 6, 4], "int8")
+    main.output(with_scratch(main, "MEAN", main.conv(main.conv(x, 4), 4)))
+    stock = run(main.model.bytes(), capfd)
+    values = main.rng.integers(-100, 100, main.shape(x)).astype("int8")
+    for flags in [], ["--keep-inputs"]:
+        answer, shrunk = shrink(main.model.bytes(), "--word-size", 64, *flags)
+        new = run(shrunk, capfd, arena=answer["arena_bytes"])
+        assert (new.outputs, new.total) == (stock.outputs, answer["used_bytes"])
+        # A second run sees whatever the first left of the input.
+        interpreter, outputs = runtime.Interpreter.from_bytes(shrunk, arena_size=1 << 16), set()
+        interpreter.set_input(values, 0)
+        for _ in range(2):
+            interpreter.invoke()
+            outputs.add(interpreter.get_output(0).tobytes())
+        assert (len(outputs) == 1) == bool(flags)
 
 
 def fuzzing_seed():

@@ -1,14 +1,15 @@
 """Builds small TFLite models, and runs them in TFLite Micro."""
 
 import re
+from typing import NamedTuple
 
 import flatbuffers
 import numpy as np
 from tflite_micro import runtime
 from tflite_micro.tensorflow.lite.micro.python import schema_py_generated as schema
 
-TYPES = {"float32": 0, "int32": 2, "int64": 4, "bool": 6, "int16": 7, "int8": 9, "resource": 13}
-SCALES = {"int8": 1 / 32, "int16": 1 / 4096}
+TYPES = {name.lower(): code for name, code in vars(schema.TensorType).items() if name.isupper()}
+SCALES = {"int8": 1 / 32, "uint8": 1 / 32, "int16": 1 / 4096}
 SAME, VALID = 0, 1
 
 
@@ -63,7 +64,13 @@ class Subgraph:
         return len(self.types) - 1
 
     def like(self, tensor, shape=None):
-        return self.tensor(self.shape(tensor) if shape is None else shape, self.types[tensor])
+        made = self.tensor(self.shape(tensor) if shape is None else shape, self.types[tensor])
+        if self.types[tensor] == "int8":
+            self.numbers(made).zeroPoint = self.numbers(tensor).zeroPoint
+        return made
+
+    def numbers(self, tensor):
+        return self.table.tensors[tensor].quantization
 
     def input(self, shape, dtype="float32"):
         self.table.inputs.append(self.tensor(shape, dtype))
@@ -89,22 +96,29 @@ class Subgraph:
         self.table.operators.append(operator)
         return outputs[0] if outputs else None
 
-    def weights(self, x, shape, fan_in, units):
-        """A filter and a bias that keep the output about as large as the input."""
+    def weights(self, x, shape, fan_in, units, axis=None):
+        """A filter and a bias that keep the output about as large as the input.
+
+        An int8 filter has a scale for each channel along `axis`.
+        """
         values, dtype = self.rng.uniform(-1, 1, shape), self.types[x]
-        gain = 1.7 / fan_in**0.5
+        gain, offsets = 1.7 / fan_in**0.5, self.rng.uniform(-1, 1, units)
         if dtype == "float32":
-            return [self.constant(values * gain, dtype), self.constant(np.zeros(units), dtype)]
+            return [self.constant(values * gain, dtype), self.constant(offsets, dtype)]
         bias_type = "int32" if dtype == "int8" else "int64"
-        bias = self.constant(np.zeros(units), bias_type, SCALES[dtype] * gain / 127)
-        return [self.constant(values * 127, "int8", gain / 127), bias]
+        bias = self.constant(offsets * 2000, bias_type, SCALES[dtype] * gain / 127)
+        weights = self.constant(values * 127, "int8", gain / 127)
+        if axis is not None and dtype == "int8":
+            factors = self.rng.uniform(0.5, 1.5, units)
+            for numbers, along in (self.numbers(weights), axis), (self.numbers(bias), 0):
+                numbers.scale, numbers.zeroPoint = numbers.scale[0] * factors, [0] * units
+                numbers.quantizedDimension = along
+        return [weights, bias]
 
     def dense(self, x, units):
         *outer, depth = self.shape(x)
-        inputs, y = (
-            [x, *self.weights(x, [units, depth], depth, units)],
-            self.like(x, [*outer, units]),
-        )
+        inputs = [x, *self.weights(x, [units, depth], depth, units, self.rng.choice([0, None]))]
+        y = self.like(x, [*outer, units])
         return self.op("FULLY_CONNECTED", inputs, [y], "FullyConnected", keepNumDims=True)
 
     def unary(self, name, x):
@@ -130,15 +144,17 @@ class Subgraph:
         taps = np.prod(kernel)
         if name == "CONV_2D":
             units, options, fields = factor, "Conv2D", dilated
-            weights = self.weights(x, [units, *kernel, depth], taps * depth, units)
+            weights = self.weights(x, [units, *kernel, depth], taps * depth, units, 0)
         elif name == "DEPTHWISE_CONV_2D":
             units, options = depth * factor, "DepthwiseConv2D"
-            weights = self.weights(x, [1, *kernel, units], taps, units)
+            weights = self.weights(x, [1, *kernel, units], taps, units, 3)
             fields = dilated | {"depthMultiplier": factor}
         else:
             units, options, weights = depth, "Pool2D", []
             fields |= {"filterHeight": kernel[0], "filterWidth": kernel[1]}
         y = self.like(x, [batch, *-(-starts // stride), units])
+        if weights and self.types[x] == "int8":
+            self.numbers(y).zeroPoint = [self.rng.integers(-20, 20)]
         return self.op(name, [x, *weights], [y], options, **fields)
 
     def conv(self, x, channels, size=3):
@@ -156,16 +172,22 @@ class Subgraph:
         )
 
 
-def run(file, capfd, invocations=4):
-    """The head of the arena, and the bytes of every output over several invocations."""
-    interpreter = runtime.Interpreter.from_bytes(file, arena_size=1 << 21)
+class Run(NamedTuple):
+    head: int
+    total: int
+    # The bytes of every output of every invocation.
+    outputs: list[bytes]
+
+
+def run(file, capfd, invocations=4, arena=1 << 22):
+    interpreter = runtime.Interpreter.from_bytes(file, arena_size=arena)
     main = schema.Model.GetRootAs(file).Subgraphs(0)
     rng, outputs = np.random.default_rng(1), []
     for invocation in range(invocations):
         for index in range(main.InputsLength()):
             details = interpreter.get_input_details(index)
             shape, dtype = details["shape"], np.dtype(details["dtype"])
-            if dtype.kind == "i":
+            if dtype.kind in "iu":
                 values = rng.integers(-100, 100, shape) * (1 if dtype.itemsize == 1 else 100)
             elif dtype.kind == "b":
                 values = np.full(shape, invocation % 2)
@@ -176,4 +198,6 @@ def run(file, capfd, invocations=4):
         outputs += [interpreter.get_output(i).tobytes() for i in range(main.OutputsLength())]
     capfd.readouterr()
     interpreter.print_allocations()
-    return int(re.search(r"head (\d+) bytes", capfd.readouterr().err)[1]), outputs
+    report = capfd.readouterr().err
+    head, total = (int(re.search(rf"{part} (\d+) bytes", report)[1]) for part in ("head", "total"))
+    return Run(head, total, outputs)

@@ -62,6 +62,10 @@ pub enum KernelsName {
     Any,
     /// Right only with the reference kernels, whose outputs can overlap their inputs.
     Reference,
+    /// Right with Arm's CMSIS-NN on any Cortex-M, and with the reference kernels.
+    CmsisNn,
+    /// Right with Espressif's ESP-NN on any ESP32, and with the reference kernels.
+    EspNn,
 }
 
 impl From<KernelsName> for Kernels {
@@ -69,6 +73,8 @@ impl From<KernelsName> for Kernels {
         match name {
             KernelsName::Any => Self::Any,
             KernelsName::Reference => Self::Reference,
+            KernelsName::CmsisNn => Self::CmsisNn,
+            KernelsName::EspNn => Self::EspNn,
         }
     }
 }

@@ -24,6 +24,11 @@ const NAMES: &str = "\
     RELU_0_TO_1 UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2 \
     UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT";
 
+/// The code of an operator that we write.
+pub(crate) fn code(name: &str) -> i32 {
+    NAMES.split(' ').position(|known| known == name).expect("a builtin's name") as i32
+}
+
 /// The name of the operator with this code, if we know it.
 pub(crate) fn name(code: i32) -> Option<&'static str> {
     NAMES.split(' ').nth(usize::try_from(code).ok()?)

@@ -1,5 +1,7 @@
 //! Reads FlatBuffers tables and vectors, checking every offset.
 
+use std::ops::Range;
+
 use crate::TfliteError;
 
 type Result<T> = std::result::Result<T, TfliteError>;
@@ -24,6 +26,7 @@ fn follow(file: &[u8], at: usize) -> Result<usize> {
 pub(crate) struct Table<'a> {
     file: &'a [u8],
     pub position: usize,
+    vtable: usize,
     /// For each field, its distance from `position`, or 0 if it is absent.
     slots: &'a [[u8; 2]],
 }
@@ -45,14 +48,22 @@ impl<'a> Table<'a> {
         })?;
         let size = usize::from(u16::from_le_bytes(array(file, vtable)?));
         let slots = slice(file, vtable + 4, size.saturating_sub(4))?.as_chunks().0;
-        Ok(Self { file, position, slots })
+        Ok(Self { file, position, vtable, slots })
     }
 
     pub fn slot_count(&self) -> usize {
         self.slots.len()
     }
 
-    fn field(&self, slot: usize) -> Option<usize> {
+    /// The bytes of its vtable, and of its own fields.
+    pub fn extents(&self) -> Result<[Range<usize>; 2]> {
+        let size = usize::from(u16::from_le_bytes(array(self.file, self.vtable + 2)?));
+        let vtable = self.vtable..self.vtable + 4 + 2 * self.slots.len();
+        Ok([vtable, self.position..self.position + size.max(4)])
+    }
+
+    /// Where a field is, if it is present.
+    pub fn field(&self, slot: usize) -> Option<usize> {
         let distance = u16::from_le_bytes(*self.slots.get(slot)?);
         (distance != 0).then_some(self.position + usize::from(distance))
     }

@@ -2,7 +2,7 @@
 //! `docs/tflite-micro.md` has the rules.
 //!
 //! [`shrink`] reorders a model's operators and gives its tensors offsets, in a file that the
-//! unmodified interpreter runs with the same results.
+//! unmodified interpreter runs with the same results. To meet a budget it also tiles them.
 //!
 //! ```
 //! use lowwater::Options;
@@ -22,6 +22,7 @@
 //! [`graph_spec`] only reads the model, for any pass of the `lowwater` crate.
 
 mod builtin;
+mod device;
 mod error;
 mod flatbuffer;
 mod interpreter;
@@ -30,9 +31,11 @@ mod lower;
 mod model;
 mod planning;
 mod shrink;
+mod tiling;
 mod write;
 
-pub use error::TfliteError;
-pub use kernels::Kernels;
+pub use device::{Core, Device, Kernels, WordSize};
+pub use error::{OverBudget, TfliteError};
+pub use interpreter::Arena;
 pub use planning::graph_spec;
-pub use shrink::{Shrunk, Verdict, shrink};
+pub use shrink::{Chart, Shrunk, TiledRegion, Verdict, shrink, sweep};

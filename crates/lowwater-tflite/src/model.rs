@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 
-use crate::flatbuffer::{Table, ints};
+use crate::flatbuffer::{Table, Vector, ints};
+use crate::kernels::Call;
 use crate::{TfliteError, builtin};
 
 /// The interpreter rounds every size, and aligns every buffer, to this.
 pub(crate) const ALIGNMENT: u64 = 16;
 
 /// The name of the metadata entry that holds the offsets.
-pub(crate) const PLAN_NAME: &[u8] = b"OfflineMemoryAllocation";
+pub(crate) const PLAN_NAME: &str = "OfflineMemoryAllocation";
 
 /// The most tensors, operators and subgraphs together. The interpreter's planner is quadratic.
 const MAX_ITEMS: usize = 50_000;
@@ -31,20 +32,27 @@ pub(crate) struct Model<'a> {
 }
 
 pub(crate) struct Subgraph<'a> {
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<Tensor<'a>>,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
     pub operators: Vec<Operator<'a>>,
-    /// Where the offsets of its operators are in the file.
-    pub operator_list: usize,
+    pub table: Table<'a>,
 }
 
-pub(crate) struct Tensor {
+#[derive(Clone)]
+pub(crate) struct Tensor<'a> {
     /// Its index, and then the file's name for it.
     pub name: String,
     pub element: Element,
     pub shape: Vec<u64>,
     pub storage: Storage,
+    /// Its values, if it is a constant.
+    pub data: Vector<'a>,
+    /// One `f32` for the tensor or one for each channel, if it is quantised.
+    pub scales: &'a [u8],
+    /// The same in `i64`.
+    pub zero_points: &'a [u8],
+    pub table: Table<'a>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,13 +68,13 @@ pub(crate) enum Storage {
 
 /// The schema's `TensorType`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Element(u8);
+pub(crate) struct Element(pub u8);
 
+#[derive(Clone)]
 pub(crate) struct Operator<'a> {
     /// A builtin's name, or a custom operator's.
     pub kind: String,
-    /// Whether it is a builtin that we know.
-    pub is_builtin: bool,
+    pub is_custom: bool,
     /// An omitted input is `None`.
     pub inputs: Vec<Option<usize>>,
     pub outputs: Vec<usize>,
@@ -74,15 +82,23 @@ pub(crate) struct Operator<'a> {
     pub callees: Vec<usize>,
     pub options: Option<Table<'a>>,
     pub custom_options: &'a [u8],
-    /// Where its table is in the file.
-    pub position: usize,
+    /// Whether it is a convolution or a pool with `SAME` padding.
+    pub is_padded: bool,
+    pub table: Table<'a>,
 }
 
 impl Element {
     pub const FLOAT32: Self = Self(0);
+    pub const INT32: Self = Self(2);
     pub const INT16: Self = Self(7);
     pub const INT8: Self = Self(9);
     pub const INT4: Self = Self(17);
+
+    pub fn name(self) -> &'static str {
+        const NAMES: &str = "float32 float16 int32 uint8 int64 string bool int16 complex64 int8 \
+            float64 complex128 uint64 resource variant uint32 uint16 int4 bfloat16 int2 uint4";
+        NAMES.split(' ').nth(self.0.into()).unwrap_or("float8")
+    }
 
     /// As the interpreter counts them, which gives a whole byte to the narrower types.
     fn checked_bytes(self) -> Option<u64> {
@@ -101,7 +117,19 @@ impl Element {
     }
 }
 
-impl Tensor {
+impl Tensor<'_> {
+    /// The scales that the interpreter sees.
+    pub fn scale_count(&self) -> u64 {
+        if self.zero_points.is_empty() { 0 } else { self.scales.len() as u64 / 4 }
+    }
+
+    /// Its values, if it is a constant of int32.
+    pub fn ints(&self) -> Option<Vec<i32>> {
+        let is_whole = self.data.bytes.len() as u64 == self.bytes();
+        (self.storage == Storage::Constant && self.element == Element::INT32 && is_whole)
+            .then(|| ints(self.data.bytes).collect())
+    }
+
     pub fn elements(&self) -> u64 {
         self.shape.iter().product()
     }
@@ -118,7 +146,15 @@ impl Tensor {
 impl Operator<'_> {
     /// Its kind if it is a builtin, and otherwise `""`: a custom operator may have any name.
     pub fn builtin(&self) -> &str {
-        if self.is_builtin { &self.kind } else { "" }
+        if self.is_custom { "" } else { &self.kind }
+    }
+
+    /// Whether it slides a window over an image.
+    pub fn slides(&self) -> bool {
+        matches!(
+            self.builtin(),
+            "CONV_2D" | "DEPTHWISE_CONV_2D" | "AVERAGE_POOL_2D" | "MAX_POOL_2D" | "L2_POOL_2D"
+        )
     }
 
     pub fn input(&self, position: usize) -> Option<usize> {
@@ -153,6 +189,14 @@ impl<'a> Model<'a> {
         Ok(Self { file, root, subgraphs, offsets: plans.into_iter().flatten().next_back() })
     }
 
+    pub fn calls(&self) -> impl Iterator<Item = Call<'_>> {
+        self.subgraphs.iter().flat_map(Subgraph::calls)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor<'a>> {
+        self.subgraphs.iter().flat_map(|subgraph| &subgraph.tensors)
+    }
+
     /// Each subgraph's first position among the tensors of all.
     pub fn first_tensors(&self) -> Vec<usize> {
         let advance = |next: &mut usize, subgraph: &Subgraph| {
@@ -165,18 +209,18 @@ impl<'a> Model<'a> {
 fn read_kind(table: Table) -> Result<(String, bool), TfliteError> {
     let code = table.int(3, 0)?.max(table.byte(0)?.cast_signed().into());
     Ok(match builtin::name(code) {
-        Some("CUSTOM") => (short_name(table.bytes(1)?), false),
-        Some(name) => (name.into(), true),
+        Some("CUSTOM") => (short_name(table.bytes(1)?), true),
+        Some(name) => (name.into(), false),
         None => (format!("builtin {code}"), false),
     })
 }
 
-fn read_buffer(table: Table<'_>) -> Result<&[u8], TfliteError> {
+fn read_buffer(table: Table<'_>) -> Result<Vector<'_>, TfliteError> {
     if table.long(1)? > 1 {
         let cause = "its data lies outside the FlatBuffer, where TFLite Micro does not look";
         return Err(TfliteError::Unsupported(cause.into()));
     }
-    table.bytes(0)
+    table.vector(0, 1)
 }
 
 fn short_name(name: &[u8]) -> String {
@@ -200,7 +244,7 @@ fn count(total: &Cell<usize>, more: usize, limit: usize, what: &str) -> Result<(
 
 struct Reader<'a> {
     kinds: Vec<(String, bool)>,
-    buffers: Vec<&'a [u8]>,
+    buffers: Vec<Vector<'a>>,
     subgraph_count: usize,
     items: Cell<usize>,
     indices: Cell<usize>,
@@ -211,7 +255,7 @@ impl<'a> Reader<'a> {
         count(&self.items, 1, MAX_ITEMS, "tensors and operators")
     }
 
-    fn buffer(&self, index: i32) -> Result<&'a [u8], TfliteError> {
+    fn buffer(&self, index: i32) -> Result<Vector<'a>, TfliteError> {
         Ok(self.buffers[index_below(index, self.buffers.len(), "buffer")?])
     }
 
@@ -249,11 +293,11 @@ impl<'a> Reader<'a> {
             inputs: self.required(table, 1, of).map_err(|error| error.within("its inputs"))?,
             outputs: self.required(table, 2, of).map_err(|error| error.within("its outputs"))?,
             operators,
-            operator_list: table.vector(3, 4)?.position,
+            table,
         })
     }
 
-    fn tensor(&self, table: Table) -> Result<Tensor, TfliteError> {
+    fn tensor(&self, table: Table<'a>) -> Result<Tensor<'a>, TfliteError> {
         self.count_item()?;
         let unsupported = |cause| Err(TfliteError::Unsupported(cause));
         let element = Element(table.byte(1)?);
@@ -272,12 +316,18 @@ impl<'a> Reader<'a> {
                 "shape {sizes:?} passes the limit of rank {MAX_RANK} or 2 GiB"
             ));
         }
-        let storage = match (table.byte(5)?, self.buffer(table.int(2, 0)?)?) {
+        let data = self.buffer(table.int(2, 0)?)?;
+        let storage = match (table.byte(5)?, data.bytes) {
             (0, []) => Storage::Arena,
             (0, _) => Storage::Constant,
             _ => Storage::Variable,
         };
-        Ok(Tensor { name: short_name(table.bytes(3)?), element, shape, storage })
+        let (scales, zero_points) = match table.table(4)? {
+            Some(numbers) => (numbers.vector(2, 4)?.bytes, numbers.vector(3, 8)?.bytes),
+            None => Default::default(),
+        };
+        let name = short_name(table.bytes(3)?);
+        Ok(Tensor { name, element, shape, storage, data, scales, zero_points, table })
     }
 
     fn operator(&self, table: Table<'a>, of: usize) -> Result<Operator<'a>, TfliteError> {
@@ -286,17 +336,21 @@ impl<'a> Reader<'a> {
             return Err(TfliteError::Unsupported("its options lie outside the FlatBuffer".into()));
         }
         let code = index_below(table.int(0, 0)?, self.kinds.len(), "operator code")?;
-        let (kind, is_builtin) = self.kinds[code].clone();
+        let (kind, is_custom) = self.kinds[code].clone();
         let mut operator = Operator {
             kind,
-            is_builtin,
+            is_custom,
             inputs: self.optional(table, 1, of)?,
             outputs: self.required(table, 2, of)?,
             callees: Vec::new(),
             options: table.table(4)?,
             custom_options: table.bytes(5)?,
-            position: table.position,
+            is_padded: false,
+            table,
         };
+        if let Some(options) = operator.options.filter(|_| operator.slides()) {
+            operator.is_padded = options.byte(0)? == 0;
+        }
         let callee_count = match operator.builtin() {
             "IF" | "WHILE" => 2,
             "CALL_ONCE" => 1,
@@ -311,11 +365,11 @@ impl<'a> Reader<'a> {
 
     /// The offsets, if this metadata entry is a plan. Three words precede them.
     fn plan(&self, table: Table, tensors: usize) -> Result<Option<Vec<Option<u64>>>, TfliteError> {
-        if table.bytes(0)? != PLAN_NAME {
+        if table.bytes(0)? != PLAN_NAME.as_bytes() {
             return Ok(None);
         }
         count(&self.indices, tensors, MAX_INDICES, "operands")?;
-        let words: Vec<_> = ints(self.buffer(table.int(1, 0)?)?).take(3 + tensors).collect();
+        let words: Vec<_> = ints(self.buffer(table.int(1, 0)?)?.bytes).take(3 + tensors).collect();
         if words.len() < 3 + tensors || words[2] as usize != tensors {
             let cause = format!("its plan does not have an offset for each of {tensors} tensors");
             return Err(TfliteError::Corrupt(cause));

@@ -2,14 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
-use lowwater::Options;
 use lowwater::deploy::{Placed, deploy};
 use lowwater::graph::{Graph, GraphSpec};
+use lowwater::{Limits, Options};
 
+use crate::device::Build;
 use crate::interpreter::Head;
 use crate::lower::{lower, refuse_immovable};
 use crate::model::{Model, Storage};
-use crate::{Kernels, TfliteError};
+use crate::{Device, Kernels, TfliteError};
 
 /// The graph of the main subgraph. Scratch buffers and the subgraphs that an operator runs are
 /// its workspace. Names start with the index that the file gives.
@@ -26,9 +27,14 @@ use crate::{Kernels, TfliteError};
 pub fn graph_spec(file: &[u8], kernels: Kernels) -> Result<GraphSpec, TfliteError> {
     let model = Model::read(file)?;
     // This refuses calls that never end.
-    Head::of(&model)?;
+    Head::of(&model, Build::Reference)?;
     refuse_immovable(&model)?;
-    Planner::new(&model, kernels, &Options::default()).lower(0)
+    let builds = if kernels == Kernels::Any {
+        vec![Build::Reference]
+    } else {
+        Device::from(kernels).budgeted()
+    };
+    Planner::new(&model, kernels, &builds, Limits::default()).lower(0)
 }
 
 /// A new order and offsets for a model.
@@ -39,21 +45,25 @@ pub(crate) struct Layout {
     pub offsets: Vec<Option<u64>>,
     /// No order of the main subgraph holds less.
     pub bound_bytes: u64,
+    /// The main subgraph, and its plan.
+    pub main: (Graph, Placed),
 }
 
-/// The calls of `model` must be known to end.
+/// Leaves gaps for the scratch buffers of `builds`. The calls of `model` must be known to end.
 pub(crate) fn layout(
     model: &Model,
     kernels: Kernels,
-    options: &Options,
+    builds: &[Build],
+    limits: Limits,
 ) -> Result<Layout, TfliteError> {
     refuse_immovable(model)?;
-    let mut planner = Planner::new(model, kernels, options);
-    let bound_bytes = planner.plan(0)?;
+    let mut planner = Planner::new(model, kernels, builds, limits);
+    let (graph, bound_bytes) = planner.plan(0)?;
     let mut layout = Layout {
         orders: model.subgraphs.iter().map(|s| (0..s.operators.len()).collect()).collect(),
         offsets: model.subgraphs.iter().flat_map(|s| &s.tensors).map(|_| None).collect(),
         bound_bytes,
+        main: (graph, planner.placed[0].clone().expect("it was just planned")),
     };
     for (order, placed) in layout.orders.iter_mut().zip(&planner.placed) {
         if let Some(placed) = placed {
@@ -67,7 +77,8 @@ pub(crate) fn layout(
 struct Planner<'a> {
     model: &'a Model<'a>,
     kernels: Kernels,
-    options: &'a Options<'a>,
+    builds: &'a [Build],
+    limits: Limits<'a>,
     first_tensors: Vec<usize>,
     call_counts: Vec<usize>,
     operator_count: usize,
@@ -79,7 +90,12 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(model: &'a Model<'a>, kernels: Kernels, options: &'a Options<'a>) -> Self {
+    fn new(
+        model: &'a Model<'a>,
+        kernels: Kernels,
+        builds: &'a [Build],
+        limits: Limits<'a>,
+    ) -> Self {
         let count = model.subgraphs.len();
         let mut call_counts = vec![0; count];
         let operators = model.subgraphs.iter().flat_map(|subgraph| &subgraph.operators);
@@ -92,7 +108,8 @@ impl<'a> Planner<'a> {
         Self {
             model,
             kernels,
-            options,
+            builds,
+            limits,
             first_tensors: model.first_tensors(),
             call_counts,
             operator_count: model.subgraphs.iter().map(|subgraph| subgraph.operators.len()).sum(),
@@ -109,20 +126,20 @@ impl<'a> Planner<'a> {
             }
         }
         let may_share = |tensor| !self.shadowed.contains(&(self.first_tensors[index] + tensor));
-        Ok(lower(self.model, index, self.kernels, &self.frame_bytes, may_share))
+        Ok(lower(self.model, index, self.kernels, self.builds, &self.frame_bytes, may_share))
     }
 
-    /// Returns a lower bound on the subgraph's arena.
-    fn plan(&mut self, index: usize) -> Result<u64, TfliteError> {
+    /// Returns the subgraph's graph, and a lower bound on its arena.
+    fn plan(&mut self, index: usize) -> Result<(Graph, u64), TfliteError> {
         let graph = Graph::new(self.lower(index)?)?;
         // The subgraphs share the work, by their size.
-        let effort = self.options.limits.effort * graph.ops().len() as f64
-            / self.operator_count.max(1) as f64;
-        let limits = lowwater::Limits { effort, ..self.options.limits };
-        let deployment = deploy(&graph, &self.options.with_limits(limits))?;
+        let effort =
+            self.limits.effort * graph.ops().len() as f64 / self.operator_count.max(1) as f64;
+        let deployment =
+            deploy(&graph, &Options::default().with_limits(Limits { effort, ..self.limits }))?;
         self.frame_bytes[index] = deployment.placed.arena_bytes;
         self.placed[index] = Some(deployment.placed);
-        Ok(deployment.order_bound_bytes)
+        Ok((graph, deployment.order_bound_bytes))
     }
 
     /// Fills in the offsets of a subgraph whose arena starts at `base`, and those of its callees.

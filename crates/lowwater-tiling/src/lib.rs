@@ -17,7 +17,7 @@
 //! }
 //!
 //! // Two 1 × 1 convolutions, with 64 channels between them.
-//! let image = |channels| Tensor { shape: [1, 32, 32, channels], element_bytes: 1, can_copy: true };
+//! let image = |channels| Tensor::new([1, 32, 32, channels], 1);
 //! let by_pixel = Rule::new(vec![[Some(0), Some(1), Some(2), None]], [true, true, true, false]);
 //! let layer = |x| Op { reads: vec![x], writes: vec![x + 1], rule: Some(by_pixel.clone()), ..Op::default() };
 //! let network = Network {

@@ -38,6 +38,9 @@ impl Network {
     }
 
     pub(crate) fn bytes(&self, tensor: usize, block: &Block) -> u64 {
+        if self.tensors[tensor].is_resident && *block == self.whole(tensor) {
+            return 0;
+        }
         (block.elements() * self.tensors[tensor].element_bytes).next_multiple_of(self.alignment)
     }
 }
@@ -47,10 +50,19 @@ impl Network {
 pub struct Tensor {
     /// Any shape of the right size will do, unless an operator with a rule touches the tensor.
     pub shape: Shape,
-    /// 0 for a tensor that lies outside the arena. Parts of it are then counted as free.
+    /// The size of one element.
     pub element_bytes: u64,
+    /// Whether it lies outside the arena, as a constant does. Its parts do not.
+    pub is_resident: bool,
     /// Whether the target can slice, pad and join tensors of its type.
     pub can_copy: bool,
+}
+
+impl Tensor {
+    /// One in the arena, which can be copied.
+    pub fn new(shape: Shape, element_bytes: u64) -> Self {
+        Self { shape, element_bytes, is_resident: false, can_copy: true }
+    }
 }
 
 /// An operator.

@@ -18,7 +18,7 @@ fn same_padding(size: i64, Window { reach, stride, .. }: Window) -> [i64; 2] {
 
 /// Windows of every kind, and sums of two earlier tensors. Each operator reads the one before.
 fn random_network(rng: &mut Rng) -> Network {
-    let tensor = |shape| Tensor { shape, element_bytes: 1, can_copy: true };
+    let tensor = |shape| Tensor::new(shape, 1);
     let tensors = vec![tensor([1, rng.i64(5..30), rng.i64(5..30), 1])];
     let mut network = Network { tensors, most_joined: rng.usize(2..6), ..Network::default() };
     for x in 0..rng.usize(1..7) {

@@ -1,6 +1,6 @@
 //! `lowwater plan`.
 
-mod curve;
+pub mod curve;
 mod division;
 mod figures;
 

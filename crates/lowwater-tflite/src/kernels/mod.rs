@@ -1,47 +1,49 @@
 //! What TFLite Micro's kernels do that the file does not say.
 
+mod cmsis_nn;
+mod esp_nn;
+mod multiplications;
 mod overlap;
+mod records;
+mod registry;
 mod resize;
 mod scratch;
+mod window;
 
 use crate::model::{Operator, Subgraph, Tensor};
-pub(crate) use overlap::Overlap;
-
-/// The kernels that will run the model.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kernels {
-    /// Any at all: no output shares a byte with an input.
-    #[default]
-    Any,
-    /// The portable reference kernels, whose order of reads and writes is known.
-    Reference,
-}
+pub(crate) use overlap::{ELEMENTWISE, Overlap};
+pub(crate) use registry::{Kernel, MOST_JOINED, refuse_missing_kernels};
 
 /// An operator and its tensors.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
     pub operator: &'a Operator<'a>,
-    pub subgraph: &'a Subgraph<'a>,
+    pub tensors: &'a [Tensor<'a>],
 }
 
-impl<'a> Subgraph<'a> {
-    pub fn calls(&'a self) -> impl Iterator<Item = Call<'a>> {
-        self.operators.iter().map(|operator| Call { operator, subgraph: self })
+impl Subgraph<'_> {
+    pub fn calls(&self) -> impl Iterator<Item = Call<'_>> {
+        self.operators.iter().map(|operator| Call { operator, tensors: &self.tensors })
     }
 }
 
 impl<'a> Call<'a> {
-    fn input(self, position: usize) -> Option<&'a Tensor> {
-        Some(&self.subgraph.tensors[self.operator.input(position)?])
+    pub fn input(self, position: usize) -> Option<&'a Tensor<'a>> {
+        Some(&self.tensors[self.operator.input(position)?])
     }
 
-    fn output(self) -> Option<&'a Tensor> {
-        Some(&self.subgraph.tensors[*self.operator.outputs.first()?])
+    pub fn output(self) -> Option<&'a Tensor<'a>> {
+        Some(&self.tensors[*self.operator.outputs.first()?])
     }
 
     /// The size of one dimension of an input.
     fn size(self, position: usize, axis: usize) -> Option<u64> {
         self.input(position)?.shape.get(axis).copied()
+    }
+
+    /// The size of the output's last dimension.
+    fn channels(self) -> Option<u64> {
+        self.output()?.shape.last().copied()
     }
 }
 

@@ -40,7 +40,7 @@ impl Call<'_> {
                 batch.chain([left[usize::from(rows)], right[usize::from(columns)]]).collect()
             }
             "L2_POOL_2D" => {
-                let [rows, columns] = self.pool_windows()?.map(|window| window.count());
+                let [rows, columns] = self.windows()?.map(|window| window.count());
                 vec![self.size(0, 0)?, rows, columns, self.size(0, 3)?]
             }
             _ => return None,

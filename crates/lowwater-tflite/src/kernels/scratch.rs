@@ -1,42 +1,29 @@
-//! The scratch buffers that the reference kernels ask of the arena.
+//! The scratch buffers that kernels ask of the arena.
 
 use super::{Call, product};
+use crate::device::Build;
 use crate::flatbuffer::flexible_int;
 use crate::model::{ALIGNMENT, Element};
-
-/// The interpreter's own custom operators that ask for none.
-const CUSTOM_WITHOUT_SCRATCH: &[&str] = &[
-    "CIRCULAR_BUFFER",
-    "SignalDelay",
-    "SignalEnergy",
-    "SignalFftAutoScale",
-    "SignalFilterBank",
-    "SignalFilterBankLog",
-    "SignalFilterBankSpectralSubtraction",
-    "SignalFilterBankSquareRoot",
-    "SignalFramer",
-    "SignalIrfft",
-    "SignalOverlapAdd",
-    "SignalPCAN",
-    "SignalStacker",
-    "SignalWindow",
-    "TFLM_DECODE",
-];
 
 /// On a 32-bit target, `ADD_N`'s list of pointers is half this.
 const POINTER_BYTES: u64 = 8;
 
 impl Call<'_> {
     /// The padded size of each request, in order. `None` if we do not know the kernel.
-    pub fn scratch(self) -> Option<Vec<u64>> {
+    pub fn scratch(self, build: Build) -> Option<Vec<u64>> {
+        let optimised = || match build {
+            Build::Reference => None,
+            Build::Cmsis(core) => self.cmsis_scratch(core),
+            Build::Esp(chip) => self.esp_scratch(chip),
+        };
         let sizes = match self.operator.kind.as_str() {
-            _ if self.operator.is_builtin => self.builtin_scratch()?,
+            _ if !self.operator.is_custom => optimised().or_else(|| self.builtin_scratch())?,
             "SignalRfft" => {
                 let length = flexible_int(self.operator.custom_options, "fft_length")?;
                 vec![length.saturating_mul(self.input(0)?.element.bytes())]
             }
             "TFLite_Detection_PostProcess" => self.detection_scratch()?,
-            name if CUSTOM_WITHOUT_SCRATCH.contains(&name) => Vec::new(),
+            _ if self.operator.kernel().is_some() => Vec::new(),
             _ => return None,
         };
         let pad =
@@ -44,7 +31,13 @@ impl Call<'_> {
         sizes.into_iter().map(pad).collect()
     }
 
-    fn builtin_scratch(self) -> Option<Vec<u64>> {
+    /// The most that any of `builds` asks for.
+    pub fn scratch_bytes(self, builds: &[Build]) -> u64 {
+        builds.iter().map(|&build| self.scratch(build).iter().flatten().sum()).max().unwrap_or(0)
+    }
+
+    /// Those of the reference kernel.
+    pub(super) fn builtin_scratch(self) -> Option<Vec<u64>> {
         let index_lists =
             || Some([4 * self.input(0)?.shape.len() as u64, 4 * self.input(1)?.elements()]);
         let is_quantized =

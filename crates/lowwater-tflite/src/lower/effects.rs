@@ -67,6 +67,7 @@ pub(super) fn effects(model: &Model, subgraph: &Subgraph) -> Vec<Effects> {
 fn is_opaque(operator: &Operator) -> bool {
     let kind = operator.builtin();
     matches!(kind, "" | "CALL" | "CALL_ONCE" | "DELEGATE" | "MULTINOMIAL")
+        || kind.starts_with("builtin")
         || kind.starts_with("HASHTABLE")
         || kind.starts_with("RANDOM")
 }

@@ -22,34 +22,34 @@ pub(crate) fn refuse_immovable(model: &Model) -> Result<(), TfliteError> {
 }
 
 /// Each tensor of the arena must be written once, and only then read.
-fn breaks_data_flow(Call { operator, subgraph }: Call, is_set: &mut [bool]) -> Option<String> {
+fn breaks_data_flow(Call { operator, tensors }: Call, is_set: &mut [bool]) -> Option<String> {
     let unset = operator.inputs.iter().flatten().filter(|&&input| !is_set[input]);
     let is_in_arena = |tensor: &&Tensor| tensor.storage == Storage::Arena && tensor.bytes() > 0;
-    if let Some(tensor) = unset.map(|&input| &subgraph.tensors[input]).find(is_in_arena) {
+    if let Some(tensor) = unset.map(|&input| &tensors[input]).find(is_in_arena) {
         return Some(format!("reads tensor {:?} before anything writes it", tensor.name));
     }
-    let is_reused = |&&output: &&usize| match subgraph.tensors[output].storage {
+    let is_reused = |&&output: &&usize| match tensors[output].storage {
         Storage::Variable => false,
         Storage::Constant => true,
         Storage::Arena | Storage::Handle => std::mem::replace(&mut is_set[output], true),
     };
-    let name = &subgraph.tensors[*operator.outputs.iter().find(is_reused)?].name;
+    let name = &tensors[*operator.outputs.iter().find(is_reused)?].name;
     Some(format!("writes tensor {name:?}, which is a constant or was written before"))
 }
 
 fn hides_state(model: &Model, call: Call) -> Option<String> {
-    let is_variable = |&output: &usize| call.subgraph.tensors[output].storage == Storage::Variable;
-    let cause = if model.offsets.is_some() && !call.operator.is_builtin && call.scratch().is_none()
-    {
-        "may have the addresses of the model's own plan compiled in"
-    } else if call.operator.kind == "CIRCULAR_BUFFER"
-        && !call.operator.outputs.iter().all(is_variable)
-    {
-        "keeps state in an output that is not a variable"
-    } else if call.resizes_output() {
-        "will give its output another size than the file does"
-    } else {
-        return None;
-    };
+    let is_variable = |&output: &usize| call.tensors[output].storage == Storage::Variable;
+    let cause =
+        if model.offsets.is_some() && call.operator.is_custom && call.operator.kernel().is_none() {
+            "may have the addresses of the model's own plan compiled in"
+        } else if call.operator.kind == "CIRCULAR_BUFFER"
+            && !call.operator.outputs.iter().all(is_variable)
+        {
+            "keeps state in an output that is not a variable"
+        } else if call.resizes_output() {
+            "will give its output another size than the file does"
+        } else {
+            return None;
+        };
     Some(cause.into())
 }

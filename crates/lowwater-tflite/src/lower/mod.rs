@@ -3,19 +3,21 @@
 mod effects;
 mod immovable;
 
-use lowwater::graph::{GraphSpec, OpSpec, OverlapSpec, TensorSpec};
+use lowwater::graph::{GraphSpec, OpSpec, OverlapSpec, PartSpec, TensorSpec};
 
 use crate::Kernels;
+use crate::device::Build;
 use crate::kernels::{Call, Overlap};
 use crate::model::{ALIGNMENT, Model, Storage};
 pub(crate) use immovable::refuse_immovable;
 
-/// `frame_bytes` is what each subgraph needs while it runs. The tensors for which `may_share` is
-/// false stay apart from all others.
+/// Workspaces have room for the scratch buffers of `builds`. `frame_bytes` is what each subgraph
+/// needs while it runs. The tensors for which `may_share` is false stay apart from all others.
 pub(crate) fn lower(
     model: &Model,
     index: usize,
     kernels: Kernels,
+    builds: &[Build],
     frame_bytes: &[u64],
     may_share: impl Fn(usize) -> bool,
 ) -> GraphSpec {
@@ -51,27 +53,32 @@ pub(crate) fn lower(
             kind: operator.kind.clone(),
             reads: operator.inputs.iter().flatten().map(name).collect(),
             writes: writes.map(name).collect(),
-            workspace: frame.unwrap_or_else(|| call.scratch().iter().flatten().sum()),
+            workspace: frame.unwrap_or_else(|| call.scratch_bytes(builds)),
             phase: effects.phase,
             after: effects.after.into_iter().map(op_name).collect(),
             ..OpSpec::default()
         });
-        if kernels == Kernels::Reference {
-            offer_inputs(call, &mut spec, &may_share);
-        }
+        offer_inputs(call, kernels, &mut spec, &may_share);
     }
     spec
 }
 
-fn offer_inputs(call: Call, spec: &mut GraphSpec, may_share: impl Fn(usize) -> bool) {
-    let is_shareable =
-        |t: usize| call.subgraph.tensors[t].storage == Storage::Arena && may_share(t);
-    for (input, overlap) in call.overlaps() {
+fn offer_inputs(
+    call: Call,
+    kernels: Kernels,
+    spec: &mut GraphSpec,
+    may_share: impl Fn(usize) -> bool,
+) {
+    let is_shareable = |t: usize| call.tensors[t].storage == Storage::Arena && may_share(t);
+    for (input, overlap) in call.overlaps(kernels) {
         let output = call.operator.outputs[0];
         if is_shareable(input) && is_shareable(output) {
             let input = spec.tensors[input].name.clone();
             match overlap {
                 Overlap::InPlace => spec.tensors[output].reuses.push(input),
+                Overlap::Around(offset) => {
+                    spec.tensors[output].contains.push(PartSpec { input, offset });
+                }
                 Overlap::Lead(lead) => {
                     let lead = lead.next_multiple_of(ALIGNMENT);
                     spec.tensors[output].overlaps.push(OverlapSpec { input, lead });

@@ -92,7 +92,8 @@ impl<'a> Edges<'a> {
                 edges.next_if(|(it, _)| it.region.ops.end == index + 1)
             {
                 let price = reached[choice.region.ops.start].0 + price;
-                if price < best.0 {
+                // Of equals the shortest wins, since its other operators run only once.
+                if price <= best.0 {
                     best = (price, Some(choice));
                 }
             }

@@ -4,6 +4,7 @@
 
 use std::cmp::Reverse;
 
+use crate::device::Build;
 use crate::kernels::{Call, Overlap};
 use crate::model::{ALIGNMENT, Model, Storage};
 use crate::{Kernels, TfliteError};
@@ -58,12 +59,14 @@ pub(crate) struct Head<'a> {
     buffers: Vec<Buffer>,
     /// For each operator of each subgraph, its scratch buffers.
     scratch: Vec<Vec<std::ops::Range<usize>>>,
+    /// When each operator of the main subgraph starts.
+    starts: Vec<i64>,
     now: i64,
     operands_met: usize,
 }
 
 impl<'a> Head<'a> {
-    pub fn of(model: &'a Model<'a>) -> Result<Self, TfliteError> {
+    pub fn of(model: &'a Model<'a>, build: Build) -> Result<Self, TfliteError> {
         let mut buffers = Vec::new();
         for tensor in model.subgraphs.iter().flat_map(|subgraph| &subgraph.tensors) {
             let offset = model.offsets.as_ref().and_then(|offsets| offsets[buffers.len()]);
@@ -76,8 +79,9 @@ impl<'a> Head<'a> {
         }
         let mut request = |call: Call| {
             let start = buffers.len();
-            buffers
-                .extend(call.scratch().into_iter().flatten().map(|bytes| Buffer::new(bytes, None)));
+            buffers.extend(
+                call.scratch(build).into_iter().flatten().map(|bytes| Buffer::new(bytes, None)),
+            );
             start..buffers.len()
         };
         let scratch =
@@ -87,6 +91,7 @@ impl<'a> Head<'a> {
             first_tensors: model.first_tensors(),
             buffers,
             scratch,
+            starts: Vec::new(),
             now: 0,
             operands_met: 0,
         };
@@ -97,6 +102,30 @@ impl<'a> Head<'a> {
 
     pub fn bytes(&self) -> u64 {
         self.buffers.iter().filter(|buffer| buffer.bytes > 0).map(Buffer::end).max().unwrap_or(0)
+    }
+
+    /// The tensors and scratch buffers that the interpreter's planner sees.
+    pub fn buffer_count(&self) -> u64 {
+        self.buffers.iter().filter(|buffer| buffer.bytes > 0).count() as u64
+    }
+
+    /// The first operator of the main subgraph during which the most is held, and the largest
+    /// tensor of that subgraph among it.
+    pub fn fullest(&self) -> Option<(usize, usize)> {
+        let mut changes = vec![0; self.now as usize + 2];
+        for buffer in self.buffers.iter().filter(|buffer| buffer.first != NEVER) {
+            changes[buffer.first as usize] += buffer.bytes as i64;
+            changes[buffer.last as usize + 1] -= buffer.bytes as i64;
+        }
+        let held = changes.iter().scan(0, |held, change| {
+            *held += change;
+            Some(*held)
+        });
+        let (_, now) = held.zip(0..).skip(1).min_by_key(|&(held, _)| Reverse(held))?;
+        let tensors = self.buffers[..self.model.subgraphs[0].tensors.len()].iter().enumerate();
+        let live = tensors.filter(|(_, it)| it.bytes > 0 && (it.first..=it.last).contains(&now));
+        let (tensor, _) = live.max_by_key(|(_, buffer)| buffer.bytes)?;
+        Some((self.starts.partition_point(|&start| start <= now).checked_sub(1)?, tensor))
     }
 
     /// The variable tensors that are kept outside the head.
@@ -123,6 +152,7 @@ impl<'a> Head<'a> {
         self.touch(subgraph.inputs.iter().map(|input| base + input));
         for (position, operator) in subgraph.operators.iter().enumerate() {
             self.now += 1;
+            self.starts.extend((depth == 0).then_some(self.now));
             let outputs = operator.outputs.iter().map(|output| base + output);
             let made = outputs.chain(self.scratch[index][position].clone());
             self.touch(made.clone());
@@ -212,14 +242,15 @@ impl<'a> Head<'a> {
     fn leaves(&self, kernels: Kernels) -> Vec<(usize, usize)> {
         let mut leaves = Vec::new();
         let subgraphs = self.model.subgraphs.iter().zip(&self.first_tensors);
-        for (subgraph, base) in subgraphs.filter(|_| kernels == Kernels::Reference) {
+        for (subgraph, base) in subgraphs {
             for call in subgraph.calls() {
-                for (input, overlap) in call.overlaps() {
+                for (input, overlap) in call.overlaps(kernels) {
                     let pair = (base + call.operator.outputs[0], base + input);
                     let (written, read) = (&self.buffers[pair.0], &self.buffers[pair.1]);
                     let lies_right = match overlap {
                         Overlap::InPlace => written.offset == read.offset,
                         Overlap::Lead(lead) => written.offset.map(|at| at + lead) <= read.offset,
+                        Overlap::Around(lead) => written.offset.map(|at| at + lead) == read.offset,
                     };
                     if lies_right
                         && read.last == written.first

@@ -1,0 +1,156 @@
+//! Meets a budget. The search only estimates, so tilings are written and measured until one fits.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use lowwater::Limits;
+use lowwater::deploy::Placed;
+use lowwater::graph::Graph;
+use lowwater_tiling::Tiling;
+
+use super::rewrite::Rewrite;
+use crate::model::Model;
+use crate::tiling::Tiler;
+use crate::write::NewTensor;
+use crate::{Device, TfliteError, planning};
+
+/// The share of the effort that ordering and placing one tiling gets.
+const PLACING_EFFORT: f64 = 0.15;
+
+/// The most tilings to write for one budget, besides those for the least arena.
+const MAX_TRIES: usize = 5;
+
+/// The least arena is sought among tilings whose estimates lie so many percent above the least.
+const MARGINS: [u64; 6] = [0, 1, 3, 7, 15, 35];
+
+/// The budgets that a sweep tries between the largest and the least.
+const SWEEP_STEPS: u64 = 7;
+
+/// A tiling, as it came out.
+pub(super) struct Built {
+    pub tiling: Tiling,
+    pub rewrite: Rewrite,
+    pub main: (Graph, Placed),
+    pub bound_bytes: u64,
+    /// For each tensor of the main subgraph, the old one that it is a part of.
+    pub wholes: Vec<Option<usize>>,
+}
+
+pub(super) struct Fitter<'a> {
+    model: &'a Model<'a>,
+    pub tiler: Tiler<'a>,
+    device: Device,
+    limits: Limits<'a>,
+    /// Each has a lower estimate than the last, and more work. The first has no tiles.
+    tilings: Vec<Tiling>,
+    /// The tail without tiles.
+    tail_bytes: u64,
+    /// `None` for one that passes a limit.
+    built: BTreeMap<usize, Option<Rc<Built>>>,
+}
+
+impl<'a> Fitter<'a> {
+    pub fn new(
+        model: &'a Model<'a>,
+        order: &[usize],
+        untiled: &Rewrite,
+        device: Device,
+        limits: Limits<'a>,
+    ) -> Self {
+        let tiler = Tiler::new(model, order, device);
+        let tilings = tiler.search(limits.effort);
+        let limits = Limits { effort: limits.effort * PLACING_EFFORT, progress: None, ..limits };
+        let tail_bytes = untiled.arena.tail_bytes;
+        Self { model, tiler, device, limits, tilings, tail_bytes, built: BTreeMap::new() }
+    }
+
+    /// The least work found within `budget`. It succeeds for any budget from [`Self::least`]'s up.
+    pub fn within(&mut self, budget: u64) -> Result<Option<Rc<Built>>, TfliteError> {
+        let (mut next, mut aim) = (0, budget);
+        for attempt in 0..MAX_TRIES {
+            let Some(index) = (next..self.tilings.len()).find(|&it| self.estimate(it) <= aim)
+            else {
+                break;
+            };
+            let Some(built) = self.build(index)? else { break };
+            if built.rewrite.arena.bytes <= budget {
+                return Ok(Some(built));
+            }
+            // The next may pack better, so at first it is not charged all of this one's error.
+            let error = built.rewrite.arena.bytes - self.estimate(index);
+            aim = budget.saturating_sub(error * attempt.min(2) as u64 / 2);
+            next = index + 1;
+        }
+        let smallest = self.smallest()?.into_iter();
+        Ok(smallest.filter(|it| it.rewrite.arena.bytes <= budget).min_by_key(|it| it.tiling.work))
+    }
+
+    pub fn least(&mut self) -> Result<Option<Rc<Built>>, TfliteError> {
+        Ok(self.smallest()?.into_iter().min_by_key(|it| (it.rewrite.arena.bytes, it.tiling.work)))
+    }
+
+    /// What evenly spaced budgets below `most` give, down to the least.
+    pub fn sweep(&mut self, most: u64) -> Result<Vec<Rc<Built>>, TfliteError> {
+        let Some(least) = self.least()?.filter(|it| it.rewrite.arena.bytes < most) else {
+            return Ok(Vec::new());
+        };
+        let (low, mut all) = (least.rewrite.arena.bytes, vec![least]);
+        for step in 1..=SWEEP_STEPS {
+            // The steps are finer near the least, where the work climbs.
+            let above = (most - 1 - low) * step * step / (SWEEP_STEPS * SWEEP_STEPS);
+            all.extend(self.within(low + above)?);
+        }
+        Ok(all)
+    }
+
+    fn estimate(&self, index: usize) -> u64 {
+        self.tilings[index].bytes() + self.tail_bytes
+    }
+
+    fn smallest(&mut self) -> Result<Vec<Rc<Built>>, TfliteError> {
+        let lowest = self.estimate(self.tilings.len() - 1);
+        let within = |margin| {
+            (0..self.tilings.len()).find(|&it| self.estimate(it) <= lowest + lowest * margin / 100)
+        };
+        let mut found: Vec<Rc<Built>> = Vec::new();
+        for index in MARGINS.map(within).into_iter().flatten().chain([0]) {
+            if found.iter().all(|known| self.estimate(index) < known.rewrite.arena.bytes) {
+                found.extend(self.build(index)?);
+            }
+        }
+        Ok(found)
+    }
+
+    fn build(&mut self, index: usize) -> Result<Option<Rc<Built>>, TfliteError> {
+        if !self.built.contains_key(&index) {
+            let built = match self.write(&self.tilings[index]) {
+                Err(TfliteError::Unsupported(_)) => None,
+                built => Some(Rc::new(built?)),
+            };
+            self.built.insert(index, built);
+        }
+        Ok(self.built[&index].clone())
+    }
+
+    fn write(&self, tiling: &Tiling) -> Result<Built, TfliteError> {
+        let edit = self.tiler.edit(&tiling.regions);
+        let file = edit.write(self.model)?;
+        let model = Model::read(&file)?;
+        let device = self.device;
+        let layout = match planning::layout(&model, device.kernels, &device.budgeted(), self.limits)
+        {
+            Err(TfliteError::Immovable(fault)) => return Err(TfliteError::Refused(fault)),
+            layout => layout?,
+        };
+        let whole = |tensor: &NewTensor| {
+            if let NewTensor::Part(old, _) = tensor { Some(*old) } else { None }
+        };
+        Ok(Built {
+            tiling: tiling.clone(),
+            rewrite: Rewrite::new(&model, &layout.orders, &layout.offsets, device)?,
+            main: layout.main,
+            bound_bytes: layout.bound_bytes,
+            wholes: edit.tensors.iter().map(whole).collect(),
+        })
+    }
+}
