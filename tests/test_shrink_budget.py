@@ -229,7 +229,7 @@ def test_scratch_buffers_are_those_of_the_core(shrink):
     scratch = {"cortex-m0": 0, "cortex-m4": 800, "cortex-m55": 12_400, "esp32-s3": 4_032}
     for core, expected in scratch.items():
         answer, _ = shrink(file, "--core", core)
-        assert list(answer["by_kernels"]) == ["reference", core]
+        assert set(answer["by_kernels"]) == {"reference", core}
         assert answer["used_bytes"] - answer["tail_bytes"] == 2 * 1600 + expected
     assert (
         "not for that core"

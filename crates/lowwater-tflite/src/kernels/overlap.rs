@@ -105,7 +105,7 @@ impl Call<'_> {
         for &index in operands.iter().flatten() {
             let bytes = self.tensors[index].bytes();
             let is_once = operands.iter().filter(|&&other| other == Some(index)).count() == 1;
-            let is_aligned = bytes % ALIGNMENT == 0 || offset + bytes == output.bytes();
+            let is_aligned = bytes.is_multiple_of(ALIGNMENT) || offset + bytes == output.bytes();
             if is_once && is_aligned && bytes > 0 && offset % ALIGNMENT == 0 {
                 parts.push((index, Overlap::Around(offset)));
             }
