@@ -25,7 +25,7 @@ demo: setup
 	$(BIN)/python benches/against_checkpointing.py resnet50
 
 test: setup
-	cargo test --locked --workspace
+	cargo test --locked --workspace --all-features
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
 # ROUTES=wheel picks one of wheel, sdist, git and cargo.
@@ -34,8 +34,8 @@ test-install: setup
 
 lint: setup
 	cargo fmt --all --check
-	cargo clippy --locked --workspace --all-targets -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --no-deps --quiet
+	cargo clippy --locked --workspace --all-features --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --all-features --no-deps --quiet
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -41,6 +41,11 @@ pub(crate) struct Ruler {
 }
 
 impl Ruler {
+    #[inline(always)]
+    pub fn sums_squares(self) -> bool {
+        self.metric != Metric::Manhattan
+    }
+
     /// The distance, in the input's units.
     #[inline]
     pub fn distance(self, squared: f64) -> f64 {

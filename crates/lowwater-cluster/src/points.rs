@@ -9,7 +9,7 @@ impl Coordinate for f32 {}
 impl Coordinate for f64 {}
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
     impl Sealed for f32 {}
     impl Sealed for f64 {}
 }

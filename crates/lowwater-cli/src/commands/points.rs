@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use lowwater_cluster::{Error, Metric, Options};
+use lowwater_cluster::{Device, Error, Metric, Options};
 
 use crate::answer::{Answer, BadInput, counted};
 use crate::flags::Threads;
@@ -21,6 +21,9 @@ pub struct PointArguments {
     /// How distances are measured.
     #[arg(long, value_name = "euclidean|cosine|manhattan", default_value = "euclidean")]
     metric: Metric,
+    /// Where the spanning tree is found. Both give the same one.
+    #[arg(long, value_name = "cpu|gpu", default_value = "cpu")]
+    device: Device,
     #[command(flatten)]
     threads: Threads,
     /// Draw the result in this .svg or .html file.
@@ -91,7 +94,8 @@ impl PointArguments {
             threads: self.threads.most,
             metric: self.metric,
             progress: Some(&report),
-            ..Options::default()
+            device: self.device,
+            cancel: None,
         };
         let explain = |error| match error {
             Error::Neighbours { k, points } => {

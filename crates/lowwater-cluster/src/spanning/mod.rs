@@ -4,6 +4,8 @@ mod boruvka;
 mod bvh;
 mod coarse;
 mod dense;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod index;
 mod job;
 mod neighbours;
@@ -38,6 +40,12 @@ pub struct SpanningTree {
     pub core_distances: Vec<f64>,
 }
 
+impl SpanningTree {
+    fn of_one_point() -> Self {
+        Self { edges: Vec::new(), core_distances: vec![0.0] }
+    }
+}
+
 /// Finds an exact minimum spanning tree. Of edges with equal weights it prefers the shorter, and
 /// then that between the lower rows.
 ///
@@ -64,11 +72,13 @@ pub fn spanning_tree<T: Coordinate>(
 
 fn span<T: Coordinate>(points: Points<T>, job: &Job) -> Result<SpanningTree, Error> {
     let (tree, ruler) = match job.options.device {
-        Device::Cpu if points.count() == 1 => {
-            return Ok(SpanningTree { edges: Vec::new(), core_distances: vec![0.0] });
-        }
         Device::Cpu => span_on_cpu(points, job)?,
-        Device::Gpu => return Err(Error::Gpu("this build has no GPU support".into())),
+        #[cfg(feature = "gpu")]
+        Device::Gpu => gpu::span(&*gpu::Card::shared()?, points, job)?,
+        #[cfg(not(feature = "gpu"))]
+        Device::Gpu => {
+            return Err(Error::Gpu("this build lacks the `gpu` feature; see the README".into()));
+        }
     };
     if let Some(edge) = tree.edges.last().filter(|edge| edge.weight.is_infinite()) {
         return Err(Error::TooFar(edge.ends));
@@ -82,6 +92,9 @@ fn span_on_cpu<T: Coordinate>(
     job: &Job,
 ) -> Result<(SpanningTree, Ruler), Error> {
     let bvh = Bvh::new(points, job.options.metric);
+    if points.count() == 1 {
+        return Ok((SpanningTree::of_one_point(), bvh.ruler));
+    }
     let neighbours = Neighbours::find(&bvh, job)?;
     let pairs = boruvka::span(&bvh, &neighbours, job)?;
     let cores = neighbours.into_cores();

@@ -11,9 +11,9 @@ use super::job::Search;
 use super::*;
 use crate::Distances;
 
-const SHAPES: usize = 12;
+pub const SHAPES: usize = 12;
 
-fn coordinates(random: &mut Rng, shape: usize, count: usize, dimensions: usize) -> Vec<f64> {
+pub fn coordinates(random: &mut Rng, shape: usize, count: usize, dimensions: usize) -> Vec<f64> {
     let table: Vec<f64> = (0..8 * dimensions).map(|_| random.f64()).collect();
     let mut all = Vec::new();
     for row in 0..count {
@@ -104,7 +104,7 @@ fn levels() -> Vec<Level> {
     levels
 }
 
-fn with_k(k: usize) -> Options<'static> {
+pub fn with_k(k: usize) -> Options<'static> {
     Options { k, ..Options::default() }
 }
 

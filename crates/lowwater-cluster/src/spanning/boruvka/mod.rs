@@ -42,6 +42,11 @@ struct Least {
     row: u32,
 }
 
+/// About how much of the whole job is done when so many components are left.
+pub fn share_done(components: usize, points: usize) -> f64 {
+    1.0 - (components as f64).ln() / (points as f64).ln() * (1.0 - SHARE_OF_WORK)
+}
+
 /// The tree's edges, as pairs of positions.
 pub fn span(bvh: &Bvh, neighbours: &Neighbours, job: &Job) -> Result<Vec<[u32; 2]>, Error> {
     let mut forest = Forest::new(&neighbours.cores);
@@ -55,8 +60,7 @@ pub fn span(bvh: &Bvh, neighbours: &Neighbours, job: &Job) -> Result<Vec<[u32; 2
         round.search(job, &contenders)?;
         let choices = round.choices(contenders);
         forest.merge(choices);
-        let left = (forest.count() as f64).ln() / (bvh.count() as f64).ln();
-        job.report(1.0 - left * (1.0 - SHARE_OF_WORK))?;
+        job.report(share_done(forest.count(), bvh.count()))?;
     }
     Ok(forest.edges)
 }

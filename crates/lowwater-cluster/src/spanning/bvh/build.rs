@@ -190,7 +190,7 @@ fn join(bounds: &mut [[f64; 2]], other: &[[f64; 2]]) {
     }
 }
 
-fn bounds_of_all<T: Coordinate>(points: Points<T>) -> Vec<[f64; 2]> {
+pub fn bounds_of_all<T: Coordinate>(points: Points<T>) -> Vec<[f64; 2]> {
     let empty = || vec![EMPTY; points.dimensions()];
     let starts = (0..points.count()).into_par_iter().step_by(POINTS_FOR_ONE_THREAD);
     let parts = starts.map(|start| {
@@ -206,7 +206,7 @@ fn bounds_of_all<T: Coordinate>(points: Points<T>) -> Vec<[f64; 2]> {
 }
 
 /// A power of two, so that scaling rounds nothing.
-fn scale_for(bounds: &[[f64; 2]]) -> f64 {
+pub fn scale_for(bounds: &[[f64; 2]]) -> f64 {
     const BIAS: i32 = f64::MAX_EXP - 1;
     let largest = bounds.iter().flatten().fold(0.0, |most: f64, end| most.max(end.abs()));
     let exponent = (largest.to_bits() >> 52) as i32 - BIAS;

@@ -1,12 +1,11 @@
 //! The bounding-volume hierarchy. It holds a scaled copy of the points, in its own order, and a
 //! point's index there is its *position*.
 
-mod build;
-mod morton;
+pub mod build;
+pub mod morton;
 
 use std::ops::Range;
 
-use crate::Metric;
 use crate::metric::Ruler;
 
 /// How many points search together, and how many are measured together.
@@ -17,7 +16,7 @@ const LEAF: usize = 4 * LANES;
 /// Compiles `$body` apart for each sum, and for two and three dimensions, where its loops unroll.
 macro_rules! unrolled {
     ($bvh:expr, |$dimensions:ident, $squares:ident| $body:expr) => {
-        match ($bvh.dimensions, $bvh.sums_squares()) {
+        match ($bvh.dimensions, $bvh.ruler.sums_squares()) {
             ($dimensions @ 2, $squares @ true) => $body,
             ($dimensions @ 3, $squares @ true) => $body,
             ($dimensions, $squares @ true) => $body,
@@ -79,11 +78,6 @@ impl Bvh {
     #[inline]
     pub fn point(&self, position: usize) -> &[f64] {
         &self.coordinates[position * self.dimensions..][..self.dimensions]
-    }
-
-    #[inline(always)]
-    pub fn sums_squares(&self) -> bool {
-        self.ruler.metric != Metric::Manhattan
     }
 
     /// The one definition of distance. The SIMD searches do the same operations in the same order,

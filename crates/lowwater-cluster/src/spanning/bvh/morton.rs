@@ -45,7 +45,7 @@ pub fn divide<T: Coordinate>(
     bounds: &[[f64; 2]],
 ) -> (Vec<Keyed>, Cell) {
     let most_bits = if points.count() > CELL_POINTS { u32::BITS as usize } else { 0 };
-    let axis_of_bit = widest_first(bounds, most_bits);
+    let axis_of_bit = widest_first(bounds, most_bits, MOST_BITS_PER_AXIS);
     let axes: Vec<Axis> =
         (0..bounds.len()).filter_map(|axis| Axis::new(axis, bounds[axis], &axis_of_bit)).collect();
     let code = |row| {
@@ -60,12 +60,12 @@ pub fn divide<T: Coordinate>(
 
 /// The axis of each bit of a code, from the highest. Each halves the longest side that is left, so
 /// cells are near to cubes whatever the shape of the data.
-fn widest_first(bounds: &[[f64; 2]], most_bits: usize) -> Vec<usize> {
+pub fn widest_first(bounds: &[[f64; 2]], most_bits: usize, most_per_axis: usize) -> Vec<usize> {
     let mut sides: Vec<f64> = bounds.iter().map(|[low, high]| high - low).collect();
     let mut axes = Vec::new();
     while axes.len() < most_bits {
         let axis = super::build::widest(sides.iter().copied());
-        let is_spent = axes.iter().filter(|&&used| used == axis).count() == MOST_BITS_PER_AXIS;
+        let is_spent = axes.iter().filter(|&&used| used == axis).count() == most_per_axis;
         if sides[axis] == 0.0 || is_spent {
             break;
         }

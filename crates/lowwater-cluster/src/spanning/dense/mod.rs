@@ -113,7 +113,7 @@ pub fn choose(
     const SAMPLES: usize = 24;
     const DIMENSIONS_THAT_ALWAYS_PRUNE: usize = 4;
     // Dot products say nothing of a sum of sizes.
-    if !bvh.sums_squares() {
+    if !bvh.ruler.sums_squares() {
         return Search::Tree;
     }
     if let Some(search) = job.search {
