@@ -44,14 +44,14 @@ impl BadInput {
     }
 }
 
-/// The JSON object of `value`, with the fields of the object `more`.
+/// The fields of a struct, or of a JSON object.
+pub fn fields_of(value: impl serde::Serialize) -> serde_json::Map<String, Value> {
+    if let Value::Object(fields) = json!(value) { fields } else { serde_json::Map::new() }
+}
+
+/// One object with the fields of both.
 pub fn merged(value: impl serde::Serialize, more: Value) -> Value {
-    let objects = [json!(value), more].into_iter();
-    Value::Object(
-        objects
-            .flat_map(|it| if let Value::Object(map) = it { map } else { Default::default() })
-            .collect(),
-    )
+    fields_of(value).into_iter().chain(fields_of(more)).collect()
 }
 
 /// Writes a share such as 0.125 as `12.50%`.

@@ -8,6 +8,7 @@ use lowwater::format;
 use lowwater::graph::Graph;
 use lowwater::plan::Plan;
 use lowwater::segment::BackendSpec;
+use lowwater_flight::Dump;
 
 use crate::answer::BadInput;
 
@@ -50,18 +51,32 @@ fn read_within(path: &Path, limit_gib: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads a text file.
+/// Reads a Flight Recorder dump, in either form.
+pub fn read_dump(path: &Path) -> Result<Dump, BadInput> {
+    let bytes = read_bytes(path)?;
+    let dump = match Dump::is_pickle(&bytes) {
+        true => Dump::from_pickle(&bytes),
+        false => Dump::from_json(&unicode(path, &bytes)?),
+    };
+    dump.map_err(|error| BadInput::in_file(path, error))
+}
+
+/// Reads a file that may be as large as a text file.
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, BadInput> {
+    read_within(path, MAX_TEXT_GIB).map_err(|error| BadInput::in_file(path, error))
+}
+
+/// Reads JSON or TOML, which must be Unicode.
 pub fn read_text(path: &Path) -> Result<String, BadInput> {
-    let bytes = read_within(path, MAX_TEXT_GIB).map_err(|error| BadInput::in_file(path, error))?;
-    match encoding_rs::UTF_8.decode(&bytes) {
-        (text, _, false) => Ok(text.into_owned()),
-        (text, encoding, true) => {
-            let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
-            let (name, line) = (encoding.name(), before.split('\n').count());
-            Err(BadInput::in_file(
-                path,
-                format!("not {name} text at line {line}; save it as UTF-8"),
-            ))
-        }
+    unicode(path, &read_bytes(path)?)
+}
+
+fn unicode(path: &Path, bytes: &[u8]) -> Result<String, BadInput> {
+    let (text, encoding, has_faults) = encoding_rs::UTF_8.decode(bytes);
+    if !has_faults {
+        return Ok(text.into_owned());
     }
+    let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+    let (name, line) = (encoding.name(), before.split('\n').count());
+    Err(BadInput::in_file(path, format!("not {name} text at line {line}; save it as UTF-8")))
 }

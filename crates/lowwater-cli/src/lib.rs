@@ -9,7 +9,6 @@ mod answer;
 mod buffer_table;
 mod commands;
 mod flags;
-mod flight;
 mod input;
 mod models;
 mod npy;

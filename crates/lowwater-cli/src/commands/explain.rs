@@ -3,19 +3,19 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde_json::json;
+use lowwater_flight::explain;
 
-use crate::answer::{Answer, BadInput};
+use crate::answer::{Answer, BadInput, fields_of};
 use crate::flags::parse_seconds;
-use crate::flight::{Job, diagnose};
+use crate::input::read_dump;
 
 /// The most waits, and the most causes, to print. The JSON has all of them.
 const MAX_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Flight Recorder dumps in JSON, one for each rank, with the rank in the name: trace_3.json.
-    #[arg(required = true, value_name = "DUMP.json")]
+    /// Flight Recorder dumps, as pickles or JSON, one for each rank, with the rank in the name: trace_3.
+    #[arg(required = true, value_name = "DUMP")]
     dumps: Vec<PathBuf>,
     /// The most that the hosts' clocks differ. Dumps further apart are from different jobs.
     #[arg(long, value_name = "SECONDS", default_value = "0.25")]
@@ -24,24 +24,25 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
-    let job = Job::read(&arguments.dumps)?;
-    let finding = diagnose(&job, arguments.clock_skew)?;
-    let has_hung = !finding.causes.is_empty();
+    let dumps = arguments.dumps.iter().map(|path| Ok((path.clone(), read_dump(path)?)));
+    let dumps = dumps.collect::<Result<Vec<_>, BadInput>>()?;
+    let finding = explain(&dumps, arguments.clock_skew).map_err(|it| BadInput(it.to_string()))?;
 
     let mut answer = Answer::default();
-    answer.lines.push(if has_hung { "The job hangs." } else { "No hang found." }.into());
-    answer.row("ranks", job.ranks.len());
-    answer.row("calls", job.ranks.iter().map(|rank| rank.calls.len()).sum::<usize>());
+    answer.lines.push(String::from(match (finding.hang, finding.causes.is_empty()) {
+        (true, _) => "The job hangs.",
+        (false, false) => "No hang found, but the job's data may be wrong.",
+        (false, true) if finding.undecided => "These dumps cannot tell whether the job hangs.",
+        (false, true) => "No hang found.",
+    }));
+    answer.row("ranks", dumps.len());
+    answer.row("calls", finding.calls);
     for line in first_few(finding.waits.iter().map(|wait| &wait.message)) {
         answer.row("stuck", line);
     }
     first_few(finding.notes.iter()).into_iter().for_each(|note| answer.row("note", note));
     answer.refusals = first_few(finding.causes.iter().map(|cause| &cause.message));
-
-    answer.field("hang", has_hung);
-    answer.field("waits", json!(finding.waits));
-    answer.field("causes", json!(finding.causes));
-    answer.field("notes", finding.notes);
+    answer.fields = fields_of(&finding);
     Ok(answer)
 }
 

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::call::{Call, GroupId, Progress, Role};
-use super::job::Job;
-use crate::answer::BadInput;
+use crate::Error;
+use crate::call::{Call, GroupId, Progress, Role};
+use crate::job::Job;
 
 /// Numbers one rank's collectives in one group.
 pub struct Counter {
@@ -30,7 +30,7 @@ impl Counter {
 }
 
 /// Finds new common ground in each group whose lost records may hold counted batches.
-pub fn realign(job: &mut Job) -> Result<(), BadInput> {
+pub fn realign(job: &mut Job) -> Result<(), Error> {
     let mut by_group: BTreeMap<GroupId, Vec<&Call>> = BTreeMap::new();
     for call in job.ranks.iter().flat_map(|rank| &rank.calls) {
         by_group.entry(call.group).or_default().push(call);
@@ -51,7 +51,7 @@ pub fn realign(job: &mut Job) -> Result<(), BadInput> {
                 open.rank,
                 job.show(open)
             );
-            return Err(BadInput::in_file(&wrapped.path, cause));
+            return Err(Error::in_file(&wrapped.path, cause));
         } else {
             unmatched.push(group);
         }

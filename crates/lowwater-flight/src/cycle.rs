@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::call::Role;
-use super::stall::Stall;
+use crate::call::Role;
+use crate::stall::Stall;
 
 /// Links to follow before settling for the shortest cycle so far.
 const MAX_WORK: usize = 20_000_000;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::call::{Progress, Role};
-use super::meetings::Meeting;
+use crate::call::{Call, Progress, Role};
+use crate::meetings::Meeting;
 
 /// A meeting that never happens, and that some rank has come to.
 pub struct Stall<'a> {
@@ -18,13 +18,15 @@ pub struct Stall<'a> {
 pub fn settle<'a>(
     meetings: &'a [Meeting<'a>],
     rank_count: usize,
+    turn_of: fn(&Call) -> usize,
 ) -> (Vec<Stall<'a>>, Vec<&'a Meeting<'a>>) {
     // For each rank and turn, the meetings that have not happened.
     let mut queues = vec![BTreeMap::<usize, Vec<usize>>::new(); rank_count];
     let mut to_come = Vec::new();
     for (index, meeting) in meetings.iter().enumerate() {
         let open = meeting.calls.iter().filter(|call| call.progress < Progress::Finished);
-        open.clone().for_each(|call| queues[call.rank].entry(call.turn).or_default().push(index));
+        open.clone()
+            .for_each(|call| queues[call.rank].entry(turn_of(call)).or_default().push(index));
         let is_possible = meeting.absent.is_empty() && meeting.mismatch().is_none();
         to_come.push(open.count() + usize::from(!is_possible));
     }

@@ -1,15 +1,11 @@
 //! One rank's dump, as PyTorch writes it.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::answer::BadInput;
-use crate::input::read_text;
+use crate::Error;
 
 /// PyTorch raises this when fields change meaning, and the minor version when it adds some.
 const MAJOR_VERSION: &str = "2";
@@ -17,17 +13,20 @@ const MAJOR_VERSION: &str = "2";
 /// The first byte of the pickles that PyTorch writes.
 const PICKLE_MARK: u8 = 0x80;
 
+/// The records of one rank.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 pub struct Dump {
-    pub version: String,
+    pub(crate) version: String,
     /// PyTorch leaves the field out when it is empty.
     #[serde(default)]
-    pub entries: Vec<Entry>,
-    pub pg_config: BTreeMap<String, GroupConfig>,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) pg_config: BTreeMap<String, GroupConfig>,
     /// Has an entry for each group in which a call was ever recorded.
     #[serde(default)]
-    pub pg_status: BTreeMap<String, IgnoredAny>,
+    pg_status: BTreeMap<String, IgnoredAny>,
+    /// Empty if a hook made the records. Releases with no hooks may lack it.
+    comm_lib_version: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -36,7 +35,7 @@ pub struct GroupConfig {
     pub ranks: Ranks,
 }
 
-/// Ascending. A dump has them as JSON inside a string.
+/// By position in the group. A dump has them as JSON inside a string.
 #[derive(Deserialize)]
 #[serde(try_from = "serde_json::Value")]
 pub struct Ranks(pub Vec<usize>);
@@ -65,6 +64,34 @@ pub struct Entry {
     pub time_created_ns: u64,
     /// 0 or null if it was not seen to complete.
     pub time_discovered_completed_ns: Option<u64>,
+    /// Only a pickle has stack frames.
+    #[serde(default, rename = "frames")]
+    pub caller: Caller,
+}
+
+/// What a record's stack frames say of how it was called.
+#[derive(Clone, Copy, Default, Deserialize, PartialEq, Eq, Hash)]
+#[serde(from = "Vec<Frame>")]
+pub enum Caller {
+    #[default]
+    Unknown,
+    Batch,
+    Other,
+}
+
+#[derive(Deserialize)]
+struct Frame {
+    name: String,
+}
+
+impl From<Vec<Frame>> for Caller {
+    fn from(frames: Vec<Frame>) -> Self {
+        match frames.iter().any(|frame| frame.name == "batch_isend_irecv") {
+            true => Self::Batch,
+            false if frames.is_empty() => Self::Unknown,
+            false => Self::Other,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Eq, Hash)]
@@ -84,58 +111,73 @@ impl TryFrom<serde_json::Value> for Ranks {
             None => serde_json::from_value(value),
         };
         let parsed = parsed.map_err(|_| "expected a list of ranks, such as \"[0, 1]\"")?;
-        let mut ranks: Vec<_> = parsed.into_iter().map(|rank| rank as usize).collect();
-        ranks.sort_unstable();
-        ranks.dedup();
-        Ok(Self(ranks))
+        if parsed.iter().collect::<BTreeSet<_>>().len() < parsed.len() {
+            return Err("a rank is listed twice");
+        }
+        Ok(Self(parsed.into_iter().map(|rank| rank as usize).collect()))
     }
 }
 
 impl Dump {
-    pub fn read(path: &Path) -> Result<Self, BadInput> {
-        let text = read_text(path).map_err(|error| name_pickle(path).unwrap_or(error))?;
-        let refuse = |cause: String| BadInput::in_file(path, cause);
-        let mut reader = serde_json::Deserializer::from_str(&text);
-        let mut dump: Self = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-            refuse(format!("not a whole Flight Recorder dump in JSON: {error}"))
+    /// Whether a file that starts with `bytes` is a pickle, and not JSON.
+    pub fn is_pickle(bytes: &[u8]) -> bool {
+        bytes.first() == Some(&PICKLE_MARK)
+    }
+
+    /// Reads what `_dump_fr_trace_json` returns.
+    pub fn from_json(text: &str) -> Result<Self, Error> {
+        let mut reader = serde_json::Deserializer::from_str(text);
+        let dump = Self::read(&mut reader, "JSON")?;
+        reader.end().map(|()| dump).map_err(|error| Error(format!("more than one dump: {error}")))
+    }
+
+    /// Reads what a time-out writes, as data: a pickle that names a class or a function is refused.
+    pub fn from_pickle(bytes: &[u8]) -> Result<Self, Error> {
+        let mut reader = serde_pickle::Deserializer::new(bytes, serde_pickle::DeOptions::new());
+        let dump = Self::read(&mut reader, "a pickle of plain data")?;
+        reader.end().map(|()| dump).map_err(|error| Error(format!("more than one dump: {error}")))
+    }
+
+    fn read<'a>(reader: impl serde::Deserializer<'a>, form: &str) -> Result<Self, Error> {
+        let mut dump: Self = serde_path_to_error::deserialize(reader).map_err(|error| {
+            Error(format!("not a whole Flight Recorder dump in {form}: {error}"))
         })?;
-        reader.end().map_err(|error| refuse(format!("more than one dump: {error}")))?;
         if dump.version.split('.').next() != Some(MAJOR_VERSION) {
             let found = &dump.version;
-            return Err(refuse(format!(
+            return Err(Error(format!(
                 "has version {found:?}, but only {MAJOR_VERSION}.x is read"
             )));
         }
         dump.entries.sort_by_key(|entry| entry.record_id);
         match dump.entries.array_windows().find(|[a, b]| a.record_id == b.record_id) {
-            Some([entry, _]) => Err(refuse(format!("has record {} twice", entry.record_id))),
+            Some([entry, _]) => Err(Error(format!("has record {} twice", entry.record_id))),
             None => Ok(dump),
         }
     }
 
+    /// Whether a batch of transfers would have a record that closes it. A back end that records for
+    /// itself writes one, and gives its library's version. PyTorch's hook does neither.
+    pub(crate) fn marks_batches(&self) -> bool {
+        self.comm_lib_version.as_ref().is_none_or(|version| !version.is_empty())
+            || self.entries.iter().any(|entry| entry.profiling_name.ends_with(":coalesced"))
+    }
+
     /// How many records come before the first that was kept.
-    pub fn overwritten(&self) -> u64 {
+    pub(crate) fn overwritten(&self) -> u64 {
         self.entries.first().map_or(0, |entry| entry.record_id)
     }
 
     /// A recorder that is on lists the rank's groups, even before their first call.
-    pub fn was_off(&self) -> bool {
+    fn was_off(&self) -> bool {
         self.entries.is_empty() && self.pg_config.is_empty()
     }
 
     /// Whether records after the first that was kept may be absent, as `onlyActive` leaves them.
-    pub fn may_be_filtered(&self) -> bool {
+    pub(crate) fn may_be_filtered(&self) -> bool {
         let has_gap = self.entries.array_windows().any(|[a, b]| a.record_id + 1 != b.record_id);
         let has_lost_some =
             self.overwritten() > 0 || self.entries.is_empty() && !self.pg_status.is_empty();
         let is_over = |entry: &Entry| entry.retired || entry.state == State::Completed;
         has_gap || self.was_off() || has_lost_some && !self.entries.iter().any(is_over)
     }
-}
-
-fn name_pickle(path: &Path) -> Option<BadInput> {
-    let mut first = [0];
-    File::open(path).and_then(|mut file| file.read_exact(&mut first)).ok()?;
-    let cause = "looks like a pickle, and only JSON is read: dump with _dump_fr_trace_json or _dump_nccl_trace_json";
-    (first == [PICKLE_MARK]).then(|| BadInput::in_file(path, cause))
 }

@@ -1,12 +1,12 @@
 //! A dump does not say which rank wrote it, so its path must.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::answer::BadInput;
+use crate::Error;
 
 /// The rank of each file, from its name or else its folder's. `None` if no name has a number.
-pub fn ranks_of(paths: &[PathBuf]) -> Result<Option<Vec<usize>>, BadInput> {
+pub fn ranks_of(paths: &[&Path]) -> Result<Option<Vec<usize>>, Error> {
     let mut numbers: Vec<_> = paths.iter().map(|path| number_in(path.file_name())).collect();
     let has_own_folders = paths.array_windows().all(|[a, b]| a.parent() != b.parent());
     if numbers.iter().all(Option::is_none) && paths.len() > 1 && has_own_folders {
@@ -18,7 +18,7 @@ pub fn ranks_of(paths: &[PathBuf]) -> Result<Option<Vec<usize>>, BadInput> {
     }
     let cause = "has no rank in its name, but others do: name it as in trace_rank3.json";
     let ranks = numbers.into_iter().zip(paths);
-    let ranks = ranks.map(|(rank, path)| rank.ok_or_else(|| BadInput::in_file(path, cause)));
+    let ranks = ranks.map(|(rank, path)| rank.ok_or_else(|| Error::in_file(path, cause)));
     ranks.collect::<Result<_, _>>().map(Some)
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::dump::{Dump, Entry, State};
-use super::numbering::Counter;
+use crate::dump::{Caller, Dump, Entry, State};
+use crate::numbering::Counter;
 
-/// A group's position in [`Job::groups`](super::Job::groups).
+/// A group's position in [`Job::groups`](crate::job::Job::groups).
 pub type GroupId = usize;
 
 pub struct Call {
@@ -19,6 +19,8 @@ pub struct Call {
     pub op: String,
     /// The calls of one turn run together, and only once those of earlier turns are done.
     pub turn: usize,
+    /// Its turn if the transfers that may or may not be a batch were made one by one.
+    pub unbatched_turn: usize,
     /// The elements of all inputs, and of all outputs.
     pub elements: [u64; 2],
     pub dtype: Option<String>,
@@ -71,13 +73,17 @@ impl Call {
         self.dtype.is_some().then_some(size)
     }
 
+    pub fn is_all_to_all(&self) -> bool {
+        self.plain_op().starts_with("alltoall")
+    }
+
     /// Back ends differ in case and underscores.
     pub fn plain_op(&self) -> String {
         self.op.to_lowercase().replace('_', "")
     }
 }
 
-/// `groups` has the group of each entry, and its members. An error names the record.
+/// `groups` has the group of each entry, and its members by position. An error names the record.
 pub fn calls_of(
     rank: usize,
     dump: &Dump,
@@ -85,7 +91,10 @@ pub fn calls_of(
 ) -> Result<Vec<Call>, String> {
     let (mut calls, mut first) = (Vec::new(), 0);
     let mut counters: HashMap<GroupId, Counter> = HashMap::new();
-    for (index, batch) in dump.entries.chunk_by(is_same_batch).enumerate() {
+    // Where no record closes a batch, transfers in a row run together unless their frames deny it.
+    let (marks_batches, mut last_caller) = (dump.marks_batches(), None);
+    let (mut turn, mut unbatched_turn) = (0, 0);
+    for batch in dump.entries.chunk_by(is_same_batch) {
         let (group, members) = groups[first];
         first += batch.len();
         // Only the record that closes a batch has its state.
@@ -97,14 +106,20 @@ pub fn calls_of(
         let miscounted = counter.miscounted(last.collective_seq_id, is_coalesced && !is_collective);
         let number = last.collective_seq_id.saturating_sub(miscounted);
         // Gloo runs calls on threads. The other back ends queue them on a device.
-        let turn = if split_name(last).0 == "gloo" { 0 } else { index };
+        let is_queued = split_name(last).0 != "gloo";
+        let caller = (is_transfer(last) && !marks_batches).then_some((group, last.caller));
+        let follows = std::mem::replace(&mut last_caller, caller) == caller;
+        let joins = |kind| follows && caller == Some((group, kind));
+        turn += usize::from(is_queued && !joins(Caller::Batch) && !joins(Caller::Unknown));
+        unbatched_turn += usize::from(is_queued && !joins(Caller::Batch));
         let call = |entry: &Entry, role| {
             let outcome = if is_coalesced { last } else { entry };
             Call {
                 rank,
                 group,
                 role,
-                turn,
+                turn: if is_queued { turn } else { 0 },
+                unbatched_turn: if is_queued { unbatched_turn } else { 0 },
                 miscounted,
                 progress: progress(outcome),
                 op: split_name(entry).1.into(),

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::call::{Call, GroupId, Progress, Role};
-use super::job::{Job, different_jobs};
-use crate::answer::BadInput;
+use crate::Error;
+use crate::call::{Call, GroupId, Progress, Role};
+use crate::job::{Group, Job};
 
 /// The root of a broadcast may leave before others enter, but not by twice the default time-out.
 const LONGEST_LEAD: Duration = Duration::from_secs(3600);
@@ -16,9 +16,21 @@ pub struct Meeting<'a> {
     pub calls: Vec<&'a Call>,
     /// The ranks that have not made theirs.
     pub absent: Vec<usize>,
+    /// Whether these are known to be the calls of a whole group.
+    pub is_whole: bool,
 }
 
-impl Meeting<'_> {
+impl<'a> Meeting<'a> {
+    /// A send, a receive or both.
+    pub fn of_transfer(calls: Vec<&'a Call>, absent: Vec<usize>) -> Self {
+        Self { calls, absent, is_whole: false }
+    }
+
+    /// The elements that all ranks send, and those that all await.
+    pub fn totals(&self) -> [u128; 2] {
+        [0, 1].map(|side| self.calls.iter().map(|call| u128::from(call.elements[side])).sum())
+    }
+
     /// The field on which the calls disagree, if any.
     pub fn mismatch(&self) -> Option<&'static str> {
         fn vary<T: PartialEq>(mut values: impl Iterator<Item = T>) -> bool {
@@ -30,6 +42,9 @@ impl Meeting<'_> {
             Some("operation")
         } else if vary(calls().filter_map(|call| call.size())) {
             Some("size")
+        } else if self.is_whole && self.calls[0].is_all_to_all() && vary(self.totals().into_iter())
+        {
+            Some("splits")
         } else {
             // A barrier's tensor is the back end's own.
             let has_data = !self.calls[0].op.contains("barrier");
@@ -51,7 +66,7 @@ impl Meeting<'_> {
 }
 
 /// Every collective that any dump records, in order of group and number.
-pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>>, BadInput> {
+pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>>, Error> {
     let mut recorded: BTreeMap<(GroupId, u64), Vec<&Call>> = BTreeMap::new();
     let mut latest = HashMap::new();
     for call in job.ranks.iter().flat_map(|rank| &rank.calls) {
@@ -59,7 +74,7 @@ pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>
         if latest.insert((call.rank, call.group), number) >= Some(number) {
             let cause =
                 format!("{} is out of sequence: the dump holds more than one job", job.show(call));
-            return Err(BadInput::in_file(&job.ranks[call.rank].path, cause));
+            return Err(Error::in_file(&job.ranks[call.rank].path, cause));
         }
         if job.groups[call.group].is_numbered_alike {
             recorded.entry((call.group, number)).or_default().push(call);
@@ -82,7 +97,9 @@ pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>
                 unknown = Some(member);
             }
         }
-        let meeting = Meeting { calls, absent };
+        let Group { is_listed, members, .. } = &job.groups[group];
+        let meeting =
+            Meeting { is_whole: *is_listed && calls.len() == members.len(), calls, absent };
         require_same_moment(job, &meeting)?;
         if let Some(member) = unknown.filter(|_| !meeting.is_past()) {
             return Err(lost_record(job, member, meeting.calls[0]));
@@ -93,14 +110,14 @@ pub fn of_collectives(job: &Job, clock_skew: Duration) -> Result<Vec<Meeting<'_>
 }
 
 /// The verdict would rest on whether `rank` made its side of `call`.
-pub fn lost_record(job: &Job, rank: usize, call: &Call) -> BadInput {
+pub fn lost_record(job: &Job, rank: usize, call: &Call) -> Error {
     let (other, call) = (call.rank, job.show(call));
     let effect = format!("so it is unknown whether rank {rank} joined rank {other} in {call}");
     job.ranks[rank].lacks_records(&effect)
 }
 
 /// No rank leaves a barrier before the last has entered it.
-fn require_same_time(job: &Job, calls: &[&Call], clock_skew: Duration) -> Result<(), BadInput> {
+fn require_same_time(job: &Job, calls: &[&Call], clock_skew: Duration) -> Result<(), Error> {
     let left = calls.iter().filter(|call| call.progress == Progress::Finished);
     let first_out = left.filter_map(|call| Some((call.completed_ns?, call))).min_by_key(|it| it.0);
     let last_in = calls.iter().max_by_key(|call| call.created_ns);
@@ -116,10 +133,10 @@ fn require_same_time(job: &Job, calls: &[&Call], clock_skew: Duration) -> Result
         job.show(early),
         late.rank
     );
-    Err(different_jobs([early, late].map(|call| &*job.ranks[call.rank].path), cause))
+    Err(Error::different_jobs([early, late].map(|call| &*job.ranks[call.rank].path), cause))
 }
 
-fn require_same_moment(job: &Job, meeting: &Meeting) -> Result<(), BadInput> {
+fn require_same_moment(job: &Job, meeting: &Meeting) -> Result<(), Error> {
     let finished =
         meeting.calls.iter().find(|it| it.progress == Progress::Finished && it.synchronises());
     let Some((call, &absent)) = finished.zip(meeting.absent.first()) else { return Ok(()) };
@@ -132,5 +149,5 @@ fn require_same_moment(job: &Job, meeting: &Meeting) -> Result<(), BadInput> {
         call.rank,
         job.show(call)
     );
-    Err(different_jobs([call.rank, absent].map(|rank| &*job.ranks[rank].path), cause))
+    Err(Error::different_jobs([call.rank, absent].map(|rank| &*job.ranks[rank].path), cause))
 }

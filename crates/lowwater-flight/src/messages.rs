@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::call::{Call, GroupId, Progress, Role};
-use super::job::Job;
-use super::meetings::{Meeting, lost_record};
-use crate::answer::BadInput;
+use crate::Error;
+use crate::call::{Call, GroupId, Progress, Role};
+use crate::job::Job;
+use crate::meetings::{Meeting, lost_record};
 
 /// What one rank receives in one group, by source. `None` is any source.
 type Inbox<'a> = BTreeMap<Option<usize>, Channel<'a>>;
@@ -17,7 +17,7 @@ struct Channel<'a> {
 }
 
 /// The transfers that are not known to have finished.
-pub fn of_transfers(job: &Job) -> Result<Vec<Meeting<'_>>, BadInput> {
+pub fn of_transfers(job: &Job) -> Result<Vec<Meeting<'_>>, Error> {
     let mut inboxes: BTreeMap<(GroupId, usize), Inbox> = BTreeMap::new();
     for call in job.ranks.iter().flat_map(|rank| &rank.calls) {
         let (source, destination) = match call.role {
@@ -42,7 +42,7 @@ fn match_inbox<'a>(
     destination: usize,
     mut inbox: Inbox<'a>,
     meetings: &mut Vec<Meeting<'a>>,
-) -> Result<(), BadInput> {
+) -> Result<(), Error> {
     let of_any_source = inbox.remove(&None).unwrap_or_default().receives;
     let (mut from_any, anonymous) = unfinished(&of_any_source, Progress::Ended);
     let is_whole = |rank: usize| !job.ranks[rank].has_wrapped && !job.ranks[rank].may_be_filtered;
@@ -62,7 +62,7 @@ fn match_inbox<'a>(
                 Some(receive) => {
                     let mut calls = vec![send, receive];
                     calls.sort_by_key(|call| call.rank);
-                    meetings.push(Meeting { calls, absent: Vec::new() });
+                    meetings.push(Meeting::of_transfer(calls, Vec::new()));
                 }
                 None => alone.push((send, destination)),
             }
@@ -84,13 +84,13 @@ fn match_inbox<'a>(
             if rank.may_be_filtered || rank.has_wrapped && is_before_records {
                 return Err(lost_record(job, peer, call));
             }
-            meetings.push(Meeting { calls: vec![call], absent: vec![peer] });
+            meetings.push(Meeting::of_transfer(vec![call], vec![peer]));
         }
     }
     for call in from_any {
         let mut absent = job.groups[call.group].members.clone();
         absent.retain(|&member| member != destination);
-        meetings.push(Meeting { calls: vec![call], absent });
+        meetings.push(Meeting::of_transfer(vec![call], absent));
     }
     Ok(())
 }
