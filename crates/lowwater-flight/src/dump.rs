@@ -133,7 +133,7 @@ impl Dump {
 
     /// Reads what a time-out writes, as data: a pickle that names a class or a function is refused.
     pub fn from_pickle(bytes: &[u8]) -> Result<Self, Error> {
-        let mut reader = serde_pickle::Deserializer::new(bytes, serde_pickle::DeOptions::new());
+        let mut reader = pickled::Deserializer::new(bytes, pickled::DeOptions::new());
         let dump = Self::read(&mut reader, "a pickle of plain data")?;
         reader.end().map(|()| dump).map_err(|error| Error(format!("more than one dump: {error}")))
     }

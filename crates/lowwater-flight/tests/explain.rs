@@ -65,7 +65,7 @@ fn judge(dumps: &[Value], clock_skew: f64) -> Result<Finding, Error> {
 }
 
 fn pickle(dump: &Value) -> Vec<u8> {
-    serde_pickle::to_vec(dump, serde_pickle::SerOptions::new().proto_v2()).unwrap()
+    pickled::to_vec(dump, pickled::SerOptions::new().proto_v2()).unwrap()
 }
 
 #[track_caller]
@@ -431,6 +431,8 @@ fn only_stack_frames_tell_a_hooked_batch_from_a_cycle() {
 fn a_pickle_is_only_data_and_damage_is_an_error() {
     let Err(refusal) = Dump::from_pickle(b"\x80\x02cos\nmkdir\n(X\x01\0\0\0xtR.") else { panic!() };
     assert!(refusal.to_string().contains("plain data"), "{refusal}");
+    // A dump whose unknown field is a list that holds itself.
+    assert!(Dump::from_pickle(b"\x80\x02}X\x01\0\0\0x]q\0h\0as.").is_err());
     let (sound, mut rng) = (pickle(&hooked_ring(Some("send"))[0]), Rng::with_seed(0));
     let is_refused = |_: &usize| {
         let mut damaged = sound.clone();
