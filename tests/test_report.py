@@ -234,11 +234,78 @@ def test_names_stay_text_and_sizes_exact(browser, report):
         assert "<b>.json" in page.title()
 
 
+def blocks(count):
+    """A chain whose tensors all end in /Relu, as an exporter names them, and are all kept."""
+    names = [f"/net/block{i // 4}/{'unit' * 12}{i % 4}/Relu" for i in range(count)]
+    ops = [op(name, names[:i][-1:], [name]) for i, name in enumerate(names)]
+    return graph({name: 4096 + 64 * i for i, name in enumerate(names)}, ops, outputs=names)
+
+
+def test_the_arenas_tensors_can_be_searched_and_told_apart(browser, report):
+    _, path = report({"model.json": blocks(8)})
+    record = """window.drawn = new Set();
+        const { fillText } = CanvasRenderingContext2D.prototype;
+        CanvasRenderingContext2D.prototype.fillText = function (text, ...rest) {
+            drawn.add(text);
+            fillText.call(this, text, ...rest);
+        };"""
+    with opened(browser, path) as page:
+        page.evaluate(record + "0")
+        page.get_by_label("Find a tensor").fill("BLOCK0 unit2")
+        name = f"block0/{'unit' * 12}2/Relu"
+        assert page.locator("#arena td:first-child").all_inner_texts() == [f"/net/{name}"]
+        assert name in page.evaluate("[...drawn]")
+        page.locator("#arena td button").click()
+        assert point_at(page, "arena", 0.9, 0.5)[0] == f"/net/{name}"
+
+
+def test_arrow_keys_keep_the_focus_the_groups_and_the_step_in_view(browser, report):
+    _, path = report({"model.json": blocks(40)})
+    with opened(browser, path) as page:
+        group = page.locator("#live summary", has_text="block8")
+        group.click()
+        page.keyboard.press("ArrowLeft")
+        assert page.inner_text("#live h2") == "Live at step 38"
+        assert group.evaluate("(it) => it.parentNode.open && it === document.activeElement")
+
+        point_at(page, "timeline", 0.26, 0.5)
+        page.mouse.down()
+        point_at(page, "timeline", 0.5, 0.5)
+        page.mouse.up()
+        assert page.inner_text("#live h2") in ("Live at step 18", "Live at step 19")
+        for _ in range(8):
+            page.keyboard.press("ArrowRight")
+        last_in_view = point_at(page, "timeline", 0.98, 0.1)[0]
+        assert page.inner_text("#live h2") == f"Live at {last_in_view.lower()}"
+
+
+def test_a_phone_shows_whole_names_and_tables(browser, report):
+    _, path = report({"model.json": blocks(3)}, "--sweep")
+    phone = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "is_mobile": True}
+    with opened(browser, path, **phone) as page:
+        is_cut = "(all) => all.some((it) => it.scrollWidth > it.clientWidth)"
+        assert not page.locator("html, .table, .name").evaluate_all(is_cut)
+        row = page.locator("#live div.row").first
+        row.scroll_into_view_if_needed()
+        next_frame(page)
+        row.tap()
+        assert page.locator("#tip:visible div").first.inner_text().endswith("unit2/Relu")
+
+
+@pytest.mark.parametrize("size", [1023, 2304, 2816, 2**20 - 1, 2**30 - 50_000])
+def test_sizes_round_as_the_commands_do(browser, report, capfd, size):
+    _, path = report({"model.json": graph({"a": size}, [op("make", [], ["a"])])})
+    lowwater._core.main(["lowwater", "plan", str(path.with_name("model.json"))])
+    with opened(browser, path) as page:
+        shown = page.inner_text("#floor dd").splitlines()[0]
+    assert f"floor       {shown}\n" in capfd.readouterr().out
+
+
 def test_a_missed_budget_says_why(browser, report):
     model = graph({"a": 2000, "b": 1000}, [op("make", [], ["a"]), op("use", ["a"], ["b"])])
     _, path = report({"model.json": model}, "--budget", "2KiB", "--sweep", status=1)
     with opened(browser, path) as page:
-        assert "within 2.0 KiB. The least budget that works is 3.0 KiB" in page.inner_text("h1")
+        assert "within 2.0 KiB. The least budget that works is 2.93 KiB" in page.inner_text("h1")
         assert "below the floor" in page.inner_text(".note")
         assert page.locator("#live .amount").all_inner_texts() == ["2.0 KiB", "1000 B"]
 

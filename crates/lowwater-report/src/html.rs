@@ -19,6 +19,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/timeline.js"),
     include_str!("page/tensors.js"),
     include_str!("page/curve.js"),
+    include_str!("page/arena.js"),
     include_str!("page/maps.js"),
     include_str!("page/main.js"),
 );

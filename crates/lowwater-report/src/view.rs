@@ -6,6 +6,7 @@ use lowwater::arena::{Lifetime, lifetimes};
 use lowwater::check::{CheckError, Proof, check, replay};
 use lowwater::graph::OpId;
 use lowwater::plan::SegmentPlan;
+use lowwater::size::show_at_least;
 use serde::Serialize;
 
 use crate::exact::Exact;
@@ -35,6 +36,8 @@ struct Answer {
     arena: Option<Exact>,
     budget: Option<Exact>,
     is_for_arena: bool,
+    /// What the budget bounds, rounded up as the command rounds the least budget.
+    least: String,
     cost: f64,
     flops: f64,
 }
@@ -95,11 +98,13 @@ fn answer(rank: &Rank, proof: &Proof) -> Result<Answer, CheckError> {
         added_cost: proof.added_cost,
         added_flops: proof.added_flops,
     });
+    let arena = rank.plan.arena_bytes.filter(|_| proof.pool_bytes.is_some());
     Ok(Answer {
         peak: Exact(figures.peak_bytes),
         plain_peak: Exact(figures.plain_peak_bytes),
         floor: Exact(figures.floor_bytes),
-        arena: rank.plan.arena_bytes.filter(|_| proof.pool_bytes.is_some()).map(Exact),
+        arena: arena.map(Exact),
+        least: show_at_least(arena.filter(|_| rank.is_for_arena).unwrap_or(figures.peak_bytes)),
         budget: rank.budget_bytes.map(Exact),
         is_for_arena: rank.is_for_arena,
         cost: figures.added_cost,

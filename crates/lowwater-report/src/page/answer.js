@@ -1,9 +1,7 @@
 // The top of the page: one sentence, and the figures behind it.
 
-function verdict({ fits, budget, bounded, peak, plainPeak, cost, isForArena }) {
+function verdict({ fits, budget, bounded, least, peak, plainPeak, cost, isForArena }) {
   if (!fits) {
-    const least =
-      size(budget) === size(bounded, upwards) ? exactSize(bounded) : size(bounded, upwards);
     return `No plan was found within ${size(budget)}. The least budget that works is ${least}.`;
   }
   const price = cost > 0 ? `for ${percent(cost)} more cost` : "at no added cost";

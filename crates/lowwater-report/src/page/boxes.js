@@ -1,4 +1,5 @@
-// A chart of rectangles. Each has `x0`, `x1`, `y0`, `y1`, a `colour`, and perhaps a `label`.
+// A chart of rectangles. Each has `x0`, `x1`, `y0`, `y1`, a `colour`, and perhaps a `label`, or
+// `isFaded`.
 
 /** A box too small to see can be pointed at from this many pixels away. */
 const REACH = 3;
@@ -24,6 +25,7 @@ function boxChart({ boxes, describe, ...options }) {
       const width = Math.min(toX(box.x1), chart.right) - x;
       const height = Math.min(toY(box.y0), chart.bottom) - y;
       if (colour !== box.colour) pen.fillStyle = colours[(colour = box.colour)];
+      pen.globalAlpha = box.isFaded ? 0.2 : 1;
       pen.fillRect(x, y, Math.max(width, THINNEST), Math.max(height, THINNEST));
       if (width > 3 && height > 3) pen.strokeRect(x, y, width, height);
       if (box.label && width > 14 && height > 15 && pen.measureText(box.label).width < width - 6) {
@@ -49,7 +51,7 @@ function boxChart({ boxes, describe, ...options }) {
     );
   }
 
-  return new Chart({ ...options, draw, find }).node;
+  return new Chart({ ...options, draw, find });
 }
 
 /** Boxes in a row for each of `names`, the first on top. They give their `lane` in place of `y`. */
@@ -64,5 +66,5 @@ function laneChart({ names, boxes, ...options }) {
     return all.filter(([at], lane) => lane % every === 0 && at > low && at < high);
   }
   const y = { range: [0, count], axis, isLanes: true, least: count > 12 ? 4 : 0 };
-  return boxChart({ ...options, boxes, y, height: 32 + 30 * Math.min(count, 12) });
+  return boxChart({ ...options, boxes, y, height: 32 + 30 * Math.min(count, 12) }).node;
 }

@@ -16,6 +16,10 @@ function showTip(event, lines) {
   tip.style.top = `${Math.max(4, event.clientY + (isLow ? -height - 12 : 18))}px`;
 }
 addEventListener("scroll", () => showTip());
+addEventListener("pointerdown", () => showTip(), { capture: true });
+
+/** A finger leaves as it lifts, which is when its tooltip can be read. */
+const hideTipUnlessTouched = (event) => event.pointerType === "touch" || showTip();
 
 /** About `count` round values in a range, as multiples of `unit` that are `least` or more apart. */
 function ticks([low, high], count, unit, least) {
@@ -40,6 +44,7 @@ function byteAxis(range, count) {
 /**
  * `x` and `y` each have a `range`, an `axis` and, if they zoom, the `least` range to show.
  * `draw(chart)` paints. `find(x, y, chart)` gives the `lines` of a tooltip and a `box` to outline.
+ * `pick(x)` hears of a click, and `zoomed()` of a new view.
  */
 class Chart {
   constructor(options) {
@@ -81,10 +86,9 @@ class Chart {
     };
     canvas.onpointercancel = canvas.onpointerleave = (event) => {
       start = null;
-      // A finger leaves as it lifts, which is when its tooltip can be read.
-      if (event.type === "pointerleave" && event.pointerType === "touch") return;
-      this.outline.hidden = true;
-      showTip();
+      if (event.type === "pointercancel") showTip();
+      else hideTipUnlessTouched(event);
+      this.outline.hidden = tip.hidden;
     };
     canvas.addEventListener("repaint", () => this.paint());
   }
@@ -105,6 +109,15 @@ class Chart {
     this.reset.hidden = x === this.x.range && y === this.y.range;
     this.outline.hidden = true;
     this.paint();
+    this.zoomed?.();
+  }
+
+  /** Zooms to a box with room around it, outlines it, and scrolls to the chart. */
+  reveal([x0, x1, y0, y1]) {
+    const around = (low, high, axis) => widened([2 * low - high, 2 * high - low], axis);
+    this.zoom(around(x0, x1, this.x), around(y0, y1, this.y));
+    this.mark([x0, x1, y0, y1]);
+    this.node.scrollIntoView({ block: "nearest" });
   }
 
   hover(event) {
@@ -156,10 +169,13 @@ class Chart {
       this.text(text, left - 8, this.toY(y), "muted", "right");
     }
     this.line([left, bottom], [right, bottom], "other");
+    let taken = -Infinity;
     for (const [x, text] of this.x.axis(this.shown.x, Math.ceil(width / 110))) {
       const half = pen.measureText(text).width / 2;
-      if (x <= x1)
-        this.text(text, Math.min(this.toX(x), width - half), bottom + 14, "muted", "center");
+      const at = Math.min(this.toX(x), width - half);
+      if (x > x1 || at - half < taken) continue;
+      this.text(text, at, bottom + 14, "muted", "center");
+      taken = at + half + 8;
     }
     pen.save();
     pen.beginPath();

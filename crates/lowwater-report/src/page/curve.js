@@ -4,12 +4,17 @@
 function curveSection(curve, answers) {
   const points = curve.map((point) => ({ ...point, budget: exact(point.budget) }));
   const title = "What each budget costs";
+  const last = points.at(-1);
+  const partial =
+    last.cost > 0 && answers.every((answer) => last.budget < answer.plainPeak)
+      ? ` It ends at ${last.label}, below the unplanned peak, because it keeps this plan's slices. A larger budget may get other slices or none, and cost less.`
+      : "";
   if (points.length === 1) {
     const [{ label, cost }] = points;
     return section(
       "curve",
       title,
-      `The sweep has only one budget: ${label}, for ${percent(cost)} more cost.`,
+      `The sweep has only one budget: ${label}, for ${percent(cost)} more cost.${partial}`,
     );
   }
   const largest = (key) =>
@@ -80,7 +85,7 @@ function curveSection(curve, answers) {
     answers.length > 1
       ? " The budget is each rank's, and the cost that of the rank that adds the most."
       : "";
-  const lead = `Added cost against budget. Each dot is a checked plan, and asking for its budget fits.${whose}`;
+  const lead = `Added cost against budget. Each dot is a checked plan, and asking for its budget fits.${whose}${partial}`;
   const listing = element("details", {}, element("summary", {}, "The budgets as a table"), rows);
   return section("curve", title, lead, chart.node, listing);
 }

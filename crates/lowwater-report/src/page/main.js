@@ -22,14 +22,23 @@ function rankChooser(chosen) {
 }
 
 function stepSections(view) {
-  let live = liveSection(view, view.peakStep, (step) => select(step));
-  const [timeline, select] = timelineSection(view, (step) => {
-    const next = liveSection(view, step, select);
-    live.replaceWith(next);
-    live = next;
+  // Which groups the reader has opened or closed, at whatever step.
+  const opened = new Map();
+  const liveAt = (step) =>
+    Object.assign(liveSection(view, step, timeline.select, opened), {
+      onkeydown: timeline.onkeydown,
+    });
+  const timeline = timelineSection(view, (step) => {
+    const [old, focused] = [live, document.activeElement];
+    const hadFocus = old.contains(focused);
+    old.replaceWith((live = liveAt(step)));
+    if (!hadFocus) return;
+    const same = [...live.querySelectorAll("summary")].find((it) => it.path === focused.path);
+    (same ?? timeline.canvas).focus({ preventScroll: true });
   });
+  let live = liveAt(view.peakStep);
   return [
-    timeline,
+    timeline.node,
     live,
     view.hasRepeats && recomputedSection(view),
     data.curve.length && curveSection(data.curve, answers),

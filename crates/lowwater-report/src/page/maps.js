@@ -1,45 +1,4 @@
-// Sections that lay boxes out over the steps: the arena, the segments and the collectives.
-
-function arenaSection(view) {
-  const end = view.steps.length;
-  function map(pool, index) {
-    const [used, capacity] = [pool.used, pool.capacity].map(exact);
-    // An input that nothing reads still has a place, and is drawn as a sliver at the start.
-    const boxes = view.copies
-      .filter((copy) => copy.pool === index)
-      .map((copy) => ({
-        x0: Math.max(copy.first, 0),
-        x1: clamp(copy.last + 1, 0.1, end),
-        y0: Number(copy.offset),
-        y1: Number(copy.offset + copy.bytes),
-        colour: copy.colour,
-        label: withinModule(copy.name ?? "", copy.op),
-        copy,
-      }));
-    const room = capacity === null ? "" : ` of ${fullSize(capacity)}`;
-    const name = pool.name
-      ? `Pool ${pool.name}`
-      : view.segments.length
-        ? "The host's pool"
-        : "The unnamed pool";
-    const title =
-      (pool.name || view.pools.length > 1) &&
-      element("h3", {}, `${name}: ${fullSize(used)}${room}`);
-    const chart = boxChart({
-      label: "Each tensor's steps and offsets",
-      height: view.pools.length > 1 ? 260 : 380,
-      x: stepsAcross(view),
-      y: { range: [0, Number(used)], axis: byteAxis, least: 4 },
-      boxes,
-      describe: (box) => describeCopy(view, box.copy),
-    });
-    return element("div", {}, title, chart);
-  }
-  const { arena, peak } = view.answer;
-  const waste = arena > peak ? `${size(arena - peak)} more than the peak` : "no more than the peak";
-  const lead = `Each box is a tensor: its steps across, and its offsets up. The arena takes ${size(arena)}, ${waste}. Drag a box to zoom.`;
-  return section("arena", "The arena", lead, copyLegend(view.copies), view.pools.map(map));
-}
+// Sections that lay boxes out in lanes: the segments and the collectives.
 
 function segmentsSection(view) {
   const backends = [...new Set(view.segments.map((segment) => segment.backend))];

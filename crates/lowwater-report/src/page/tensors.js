@@ -1,6 +1,6 @@
 // What one step holds, and what is recomputed.
 
-function liveSection(view, step, select) {
+function liveSection(view, step, select, opened) {
   const { op, held } = view.steps[step];
   const live = view.copies.filter((copy) => copy.first <= step && step <= copy.last);
   const leaves = live.map((copy) => {
@@ -23,7 +23,7 @@ function liveSection(view, step, select) {
     isPeak ? "Live at the peak" : `Live at step ${grouped(step)}`,
     [lead, !isPeak && back],
     copyLegend(live),
-    tree(leaves, { separator: view.separator, show: size, noun: "tensor" }),
+    tree(leaves, { separator: view.separator, show: size, noun: "tensor", opened }),
   );
 }
 

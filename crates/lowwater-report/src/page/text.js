@@ -38,15 +38,17 @@ function paged(parent, items, render, first) {
 }
 
 function table(headings, items, cells) {
-  const row = (tag, texts) =>
-    element(
-      "tr",
-      {},
-      texts.map((text) => element(tag, {}, text)),
-    );
+  const cell = (content, column) => {
+    const node = element("td", {}, content);
+    // On a phone, a table of many columns shows each heading beside its cell.
+    node.dataset.heading = headings[column];
+    return node;
+  };
   const body = element("tbody", {});
-  const more = paged(body, items, (item) => row("td", cells(item)), 12);
-  const whole = element("table", {}, element("thead", {}, row("th", headings)), body);
+  const more = paged(body, items, (item) => element("tr", {}, cells(item).map(cell)), 12);
+  const names = headings.map((text) => element("th", {}, text));
+  const head = element("thead", {}, element("tr", {}, names));
+  const whole = element("table", { className: headings.length > 4 ? "wide" : "" }, head, body);
   return element("div", { className: "table" }, whole, more);
 }
 
@@ -56,19 +58,19 @@ const grouped = new Intl.NumberFormat("en-US").format;
 const plural = (count, noun) => `${grouped(count)} ${noun}${Number(count) === 1 ? "" : "s"}`;
 const exactSize = (bytes) => plural(bytes, "byte");
 
-const tenths = (roundingMode) =>
-  new Intl.NumberFormat("en-US", {
-    minimumFractionDigits: 1,
-    maximumFractionDigits: 1,
-    useGrouping: false,
-    roundingMode,
-  }).format;
-// Ties go as they do in the command's summary.
-const [toNearest, upwards] = ["halfEven", "ceil"].map(tenths);
+const tenths = new Intl.NumberFormat("en-US", {
+  minimumFractionDigits: 1,
+  maximumFractionDigits: 1,
+  useGrouping: false,
+  roundingMode: "halfEven",
+}).format;
 
-function size(bytes, round = toNearest) {
+/** As `lowwater::size::show`: ties go to even, and 1024.0 KiB is 1.0 MiB. */
+function size(bytes) {
   const power = unitOf(bytes);
-  return `${power ? round(Number(bytes) / 1024 ** power) : bytes} ${UNITS[power]}`;
+  if (!power) return `${bytes} B`;
+  const text = tenths(Number(bytes) / 1024 ** power);
+  return text === "1024.0" ? `1.0 ${UNITS[power + 1]}` : `${text} ${UNITS[power]}`;
 }
 
 const fullSize = (bytes) => (bytes < 1024 ? size(bytes) : `${size(bytes)} (${exactSize(bytes)})`);

@@ -3,7 +3,7 @@
 /** The steps as an axis. An output's last step is one past the schedule. */
 const stepsAcross = (view) => ({ range: [0, view.steps.length], axis: stepAxis, least: 4 });
 
-/** `choose` is told each step that the reader picks. Returns the section, and a way to pick one. */
+/** `choose` is told each step that the reader picks. Returns the section, and ways to pick one. */
 function timelineSection(view, choose) {
   const { steps, answer, backwardStep, peakStep } = view;
   const [held, before] = ["held", "before"].map((key) => steps.map((step) => Number(step[key])));
@@ -48,9 +48,9 @@ function timelineSection(view, choose) {
       chart.line([left, toY(bytes)], [right, toY(bytes)], ...style);
     level(Number(answer.floor), "ink", [2, 4], 1.5);
     if (budget !== null) level(budget, "limit", [7, 4], 2);
-    const [x, y] = [toX(chosen + 0.5), toY(held[chosen])];
-    chart.line([x, Math.max(top, y - 14)], [x, bottom], "ink", [], 1.5);
-    chart.text("▼", x, Math.max(top, y - 14), "ink", "center");
+    const [x, y] = [toX(chosen + 0.5), clamp(toY(held[chosen]) - 14, top, bottom - 14)];
+    chart.line([x, y], [x, bottom], "ink", [], 1.5);
+    chart.text("▼", x, y, "ink", "center");
   }
 
   const stepAt = (x) => highestAt(held, x, chart.fromX(1) - chart.fromX(0));
@@ -69,8 +69,17 @@ function timelineSection(view, choose) {
 
   function select(step) {
     chosen = clamp(step, 0, steps.length - 1);
+    const [low, high] = chart.shown.x;
+    const shift = Math.min(chosen - low, 0) + Math.max(chosen + 1 - high, 0);
+    if (shift) chart.shown.x = [low + shift, high + shift];
     chart.paint();
     choose(chosen);
+  }
+
+  /** A view that leaves the chosen step behind chooses its own highest. */
+  function zoomed() {
+    const [low, high] = chart.shown.x;
+    if (chosen + 0.5 < low || chosen + 0.5 > high) select(highestAt(held, low, high - low));
   }
 
   const chart = new Chart({
@@ -81,12 +90,15 @@ function timelineSection(view, choose) {
     y: { range: [0, Math.max(highest, budget) * 1.04], axis: byteAxis, least: 4 },
     draw,
     find,
+    zoomed,
     pick: (x) => select(stepAt(x)),
   });
   chart.canvas.tabIndex = 0;
-  chart.canvas.onkeydown = ({ key }) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
-    if (move) select(chosen + move);
+  const onkeydown = (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    select(chosen + move);
   };
   const lead = `What is held over ${plural(steps.length, "step")}. Click one to see its tensors, or drag to zoom.`;
   const key = legend(
@@ -96,5 +108,11 @@ function timelineSection(view, choose) {
     budget !== null && ["limit", "Budget", "dashed"],
     ["ink", "Floor: the largest operator", "dotted"],
   );
-  return [section("timeline", "Memory over time", lead, key, chart.node), select];
+  const stretch = element(
+    "small",
+    {},
+    "“Before” is the unplanned order. Its steps are not this plan's, so it is stretched: above each step it shows what was held after the same share of the work, and it stands still while the plan recomputes.",
+  );
+  const node = section("timeline", "Memory over time", lead, key, chart.node, stretch);
+  return { node: Object.assign(node, { onkeydown }), canvas: chart.canvas, select, onkeydown };
 }

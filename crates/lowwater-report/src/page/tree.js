@@ -2,8 +2,11 @@
 
 const FIRST_ROWS = 8;
 
-/** Each leaf has a `path`, a `kind`, a `name`, a BigInt `amount`, a `colour` and `lines()`. */
-function tree(leaves, { separator, show, noun }) {
+/**
+ * Each leaf has a `path`, a `kind`, a `name`, a BigInt `amount`, a `colour` and `lines()`.
+ * `opened` says which groups are open, by path, and lets a later tree start as this one was left.
+ */
+function tree(leaves, { separator, show, noun, opened = new Map() }) {
   const total = sum(leaves, (leaf) => leaf.amount);
   let widest;
 
@@ -28,9 +31,11 @@ function tree(leaves, { separator, show, noun }) {
     const [title, ...details] = new Set(
       [rest.join(separator), leaf.kind, leaf.name].filter(Boolean),
     );
+    const point = (event) => showTip(event, leaf.lines());
     return Object.assign(row("div", title, details.join(", "), [leaf]), {
-      onpointermove: (event) => showTip(event, leaf.lines()),
-      onpointerleave: () => showTip(),
+      onpointerdown: point,
+      onpointermove: point,
+      onpointerleave: hideTipUnlessTouched,
     });
   }
 
@@ -40,14 +45,19 @@ function tree(leaves, { separator, show, noun }) {
     let end = level + 1;
     while (end < path.length && members.every((leaf) => leaf.path[end] === path[end])) end += 1;
     const name = path.slice(level, end).join(separator);
-    const group = element(
-      "details",
-      {},
-      row("summary", name, plural(members.length, noun), members),
-    );
+    const summary = row("summary", name, plural(members.length, noun), members);
+    summary.path = path.slice(0, level + 1).join(separator);
+    const group = element("details", {}, summary);
     const fill = () => group.children.length > 1 || group.append(list(members, end, depth + 1));
-    group.ontoggle = fill;
-    if (isOpen) group.open = !fill();
+    // A toggle event comes late, perhaps after the next key.
+    summary.onclick = () => {
+      opened.set(summary.path, !group.open);
+      fill();
+    };
+    if (opened.get(summary.path) ?? isOpen) {
+      opened.set(summary.path, (group.open = true));
+      fill();
+    }
     return group;
   }
 
