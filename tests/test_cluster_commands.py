@@ -73,7 +73,7 @@ SAVED = {
     "windows": "\ufeffX,Y\r\n" + rows("{x},{y}", "\r\n"),
     "bare with a mark": "\ufeff" + rows("{x},{y}", "\r"),
     "utf-16": ("x\ty\r\n" + rows("{x}\t{y}", "\r\n")).encode("utf-16"),
-    "titles": "Survey of 2024\nExported,2025\n\n,\nx,y\n" + rows("{x},{y}", "\n\n,\n"),
+    "titles": "Survey of 2024\nExported,2025\n\n,\nx,y\n" + rows("{x},{y}", "\n\n \n") + ",\n",
     "title and no header": "Survey of 2024\n" + rows("{x},{y}"),
     "units": "id,x,y\n,m,m\n" + rows("{key},{x},{y}"),
     "decimal commas": rows("{x};{y}").replace(".", ","),
@@ -88,12 +88,17 @@ SAVED = {
     "aligned": rows("{x:12} {y:12}  "),
     "trailing commas": "x,y,,\n" + rows("{x},{y},,"),
     "id": "ID,x,y\n" + rows("{key},{x},{y}"),
-    "other ids": "x,userId,y,Row No.,point_id,class\n" + rows("{x},{i},{y},{i},{key},1"),
+    "other ids": "x,userId,y,Row,point_id,class\n" + rows("{x},{i},{y},{i},{key},1"),
     "text": rows('"Route {i}, mile 5 6",{x},2024-01-02,{y}'),
     "text with semicolons": "tags,x,y\n" + rows("a;{i};b,{x},{y}"),
     "years as names": "name,2023,2024\n" + rows("p{i},{x},{y}"),
     "pandas": pd.DataFrame(POINTS).to_csv(),
     "pandas, no index": pd.DataFrame(POINTS).to_csv(index=False),
+    "pandas, a text label": "0,1,kind\n" + rows("{x},{y},cat"),
+    "pandas, a target": "0,1,target\n" + rows("{x},{y},{i}"),
+    "pandas, an index and a label": ",0,1,label\n" + rows("{i},{x},{y},cat"),
+    "nitric oxide": "NO,acid\n" + rows("{x},{y}"),
+    "windows-1252": ("Länge (µm);Höhe\n" + rows("{x};{y}").replace(".", ",")).encode("cp1252"),
     "pandas, twice": ",Unnamed: 0,x,y\n" + rows("{i},{key},{x},{y}"),
 }
 
@@ -115,6 +120,9 @@ def test_a_file_as_people_save_it_gives_the_clean_result(run, name):
         ("".join(f"{i},{2 * i},7\n" for i in range(20)), "", [[i, 2 * i, 7] for i in range(20)]),
         ("".join(f"{i * i},0.5\n" for i in range(20)), "", [[i * i, 0.5] for i in range(20)]),
         ("".join(f"{a},{b},{c}\n" for a, b, c in GRID), "", GRID),
+        ("O3,NO\n1.5,7\n2.5,4\n", "", [[1.5, 7], [2.5, 4]]),
+        ("0\n1152921504606846976\n", "", [0, 2.0**60]),
+        (npy(np.array([[2**60 + 1, 0], [2**60 + 3, 5]])), "--columns 2", [0, 5]),
         ("row,col\n1,5\n2,9\n3,5\n", "", [[1, 5], [2, 9], [3, 5]]),
         ("t\n1,5\n2,25\n", "--decimal comma", [1.5, 2.25]),
         ("1,500;2\n2,250;3\n", "--decimal comma", [[1.5, 2], [2.25, 3]]),
@@ -161,7 +169,22 @@ def test_small_files_and_options(run, contents, options, points):
         ("1,3.25\n2,4.5\n3,9.75\n", "mst", "column 1 has a different"),
         ("1,10,20\n2,15,25\n3,40,7\n", "mst", "column 1 has a different"),
         ("n,x,y\n1,0,0\n2,1,0\n", "mst", "column n has a different"),
-        ("NO,O3\n1.5,3.1\n2.2,4\n", "mst", 'line 2: column NO has "1.5", but is named like an id'),
+        ("id,O3\n1.5,3.1\n2.2,4\n", "mst", 'line 2: column id has "1.5", but is named like an id'),
+        ("a,b,customerid\n" + rows("{x},{y},{key}"), "mst", "customerid has whole numbers, and is"),
+        ("GEOID,a\n" + rows("36061,{x}"), "mst", "GEOID has whole numbers, and is named like"),
+        ("x,y,true_label\n" + rows("{x},{y},1"), "mst", "choose the coordinates with --columns"),
+        ("a,b,species\n" + rows("{x},{y},0") + rows("{y},{x},1"), "mst", "may be a class"),
+        ("country,2020,2025\n" + rows("c{i},{x},{y}"), "mst", "--header"),
+        ("51,06\n47,5\n3,25\n", "mst", "--decimal comma"),
+        ("t\n9007199254740992\n9007199254740993\n", "mst", "line 3: column t has"),
+        (npy(np.array([2**53, 2**53 + 1])), "mst", "row 1, counting from 0, has a whole number"),
+        (npy(POINTS).replace(b"NUMPY\x01", b"NUMPY\x03"), "mst", "header is too long"),
+        (
+            rows("p,{x},{y}") + rows("Summe,{x:.2f},{y:.2f}", points=[POINTS.sum(0)]),
+            "mst",
+            "sums up",
+        ),
+        ("x,y\n1,2\n".encode("utf-16-le"), "mst", "it is not text"),
         ("x,y,z\n1,2,3 m\n2,3,4 m\n", "mst", 'line 2: column z has "3 m"'),
         ("[1,2,3]\n[4,5,6]\n", "mst", 'line 1: column 1 has "[1"'),
         ("1\t2\n3 4\n5 7\n", "mst", "line 1: this row's separator"),
@@ -170,7 +193,6 @@ def test_small_files_and_options(run, contents, options, points):
         ("name,x\na,1\nb,2\nTotal,3\n", "mst", "line 4: this row sums up"),
         ('name,x,y\na,1,2\n"b,3,4\nc,5,6\nd",7,8\n', "mst", "line 3: a quote"),
         ("x,y\n" + "1,\n" * 2000 + "1,2\n", "cluster", "line 2002: column y"),
-        (b"name,x\n" + b"a,1\n" * 300_000 + b"\xe9,2\n", "mst", "not UTF-8 text at line 300002"),
         (b"PK\x03\x04....", "mst", "workbook"),
         ("x,y\n1,2\n", "mst --columns x,z", 'no column "z": it has x, y'),
         ("1,2\n", "mst --columns 0", "positions 1 to 2"),
@@ -200,9 +222,18 @@ def test_arrays_of_any_type_and_order(run, kind):
         assert_tree(run(npy(array), "mst -k 3"), array, k=3)
 
 
-def test_empty_rows_among_the_points_are_reported(run):
-    answer = run("x,y\n,\n1,2\n,\n\n3,4\n,\n")
-    assert (answer["points"], answer["empty_rows"]) == (2, 2)
+def test_empty_rows_keep_their_numbers(run):
+    contents = "x,y\n,\n1,2\n,\n\n3,4\n3,5\n,\n"
+    answer = run(contents)
+    assert (answer["points"], answer["empty_rows"]) == (3, 2)
+    assert answer["table"][["from", "to"]].values.tolist() == [[3, 4], [1, 3]]
+    labels = run(contents, "cluster --min-cluster-size 2")["table"]["label"]
+    assert list(labels == -3) == list(pd.read_csv(io.StringIO(contents))["x"].isna())[:-1]
+
+
+def test_an_accent_far_down_a_windows_file_is_read(run):
+    contents = "name,x\n" + "".join(f"{'a' * 99},{i}\n" for i in range(4000)) + "é,4000\n"
+    assert "é" in set(run(contents.encode("cp1252"))["table"]["to_id"])
 
 
 def test_a_long_file_is_read_whole_from_a_pipe():

@@ -8,6 +8,7 @@
 mod answer;
 mod buffer_table;
 mod commands;
+mod draft;
 mod flags;
 mod input;
 mod models;
@@ -22,6 +23,7 @@ mod table;
 use std::ffi::OsString;
 
 use clap::Parser;
+pub use draft::clean_up_on_signals;
 pub use output_file::write_file;
 
 /// Plans a neural network into a byte budget, and proves the plan.

@@ -1,12 +1,14 @@
 //! Tensors in NumPy's `.npy` files.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
 use lowwater_onnx::{ElementType, TensorType};
 use npyz::{DType, NpyHeader, Order, WriteOptions, WriterBuilder};
 
 use crate::answer::BadInput;
+
+pub const MAGIC: &[u8] = b"\x93NUMPY";
 
 const TYPES: [(ElementType, &str); 12] = [
     (ElementType::Bool, "|b1"),
@@ -23,13 +25,31 @@ const TYPES: [(ElementType, &str); 12] = [
     (ElementType::Uint64, "<u8"),
 ];
 
+/// NumPy itself reads no header above 10,000 bytes.
+const MAX_HEADER_BYTES: u32 = 1 << 16;
+
+/// Leaves `file` at the start of the data.
+pub fn read_header(mut file: impl Read) -> Result<NpyHeader, String> {
+    let invalid = |cause: &dyn ToString| format!("not a valid .npy file: {}", cause.to_string());
+    let mut start = [0; 12];
+    file.read_exact(&mut start).map_err(|error| invalid(&error))?;
+    // From version 2 the header's length has four bytes, and the library allocates that much.
+    let [.., version, _, a, b, c, d] = start;
+    if start.starts_with(MAGIC)
+        && version > 1
+        && u32::from_le_bytes([a, b, c, d]) > MAX_HEADER_BYTES
+    {
+        return Err(invalid(&"its header is too long"));
+    }
+    NpyHeader::from_reader(start.chain(file)).map_err(|error| invalid(&error))
+}
+
 /// A tensor's type and its bytes, which are row-major, little-endian and as many as that type needs.
 pub fn read(path: &Path) -> Result<(TensorType, Vec<u8>), BadInput> {
     let refuse = |cause: String| BadInput::in_file(path, cause);
     let mut bytes = std::fs::read(path).map_err(|error| BadInput::in_file(path, error))?;
     let mut rest = &bytes[..];
-    let header = NpyHeader::from_reader(&mut rest);
-    let header = header.map_err(|error| refuse(format!("not a valid .npy file: {error}")))?;
+    let header = read_header(&mut rest).map_err(refuse)?;
     let described = header.dtype().descr();
     let little_endian = described.trim_matches('\'').replace('>', "<");
     let known = TYPES.iter().find(|(_, code)| little_endian == *code);

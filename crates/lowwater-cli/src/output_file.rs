@@ -4,9 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind, Write};
 use std::path::{self, Path, PathBuf};
 
-use tempfile::NamedTempFile;
-
 use crate::answer::BadInput;
+use crate::draft::{Draft, temporary_in};
 
 /// Linux follows no more, and takes the rest for a loop.
 const MAX_LINKS: usize = 40;
@@ -14,24 +13,29 @@ const MAX_LINKS: usize = 40;
 /// A destination that was found usable before the work began.
 pub struct OutputFile<'a> {
     given: &'a Path,
-    /// The regular file to replace, with links followed. A device or a pipe has none.
+    /// The regular file to replace, with links followed. A stream has none.
     target: Option<PathBuf>,
 }
 
 impl<'a> OutputFile<'a> {
+    fn new(given: &'a Path, target: Option<PathBuf>) -> Self {
+        // These name a file that the shell has opened, perhaps to add to it.
+        let is_open = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"]
+            .iter()
+            .any(|it| given.starts_with(it));
+        Self { given, target: target.filter(|_| !is_open) }
+    }
+
     /// Refuses a path that cannot be written or that is one of `inputs`. Leaves nothing on disk.
     pub fn reserve(given: &'a Path, inputs: &[PathBuf]) -> Result<Self, BadInput> {
         let target = target_of(given).map_err(|error| cannot_write(given, &error))?;
-        if let Some(target) = &target {
-            if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == *target)) {
-                return Err(BadInput::in_file(
-                    given,
-                    "is also an input; name another file to write",
-                ));
-            }
-            draft_beside(target).map_err(|error| cannot_write(given, &error))?;
+        if target.is_some() && inputs.iter().any(|input| input.canonicalize().ok() == target) {
+            return Err(BadInput::in_file(given, "is also an input; name another file to write"));
         }
-        Ok(Self { given, target })
+        let output = Self::new(given, target);
+        let folder = output.target.as_deref().and_then(Path::parent);
+        folder.map(temporary_in).transpose().map_err(|error| cannot_write(given, &error))?;
+        Ok(output)
     }
 
     /// The same for a command's two outputs, of which neither may replace the other.
@@ -61,23 +65,50 @@ impl<'a> OutputFile<'a> {
     /// The same, for contents too large to hold: `fill` writes them.
     pub fn write_with(
         &self,
-        fill: impl FnOnce(&mut fs::File) -> io::Result<()>,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<(), BadInput> {
         self.fill(fill).map_err(|error| cannot_write(self.given, &error))
     }
 
-    fn fill(&self, fill: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {
-        match &self.target {
-            Some(target) => replace(target, fill),
-            None => fill(&mut fs::File::create(self.given)?),
+    /// Has `fill` write each of `files`, by its index, and replaces none unless all are whole.
+    pub fn write_all(
+        files: &[Self],
+        fill: impl Fn(usize, &mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), BadInput> {
+        let drafts = files.iter().enumerate().map(|(index, file)| {
+            file.draft(|out| fill(index, out)).map_err(|error| cannot_write(file.given, &error))
+        });
+        let drafts = drafts.collect::<Result<Vec<_>, _>>()?;
+        Draft::commit(drafts.into_iter().flatten()).map_err(|(path, it)| cannot_write(&path, &it))
+    }
+
+    fn fill(&self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+        Draft::commit(self.draft(fill)?).map_err(|(_, error)| error)
+    }
+
+    /// A stream is written at once, and has no draft.
+    fn draft(
+        &self,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<Option<Draft>> {
+        if let Some(target) = &self.target {
+            return Draft::new(target, |file| fill(file)).map(Some);
         }
+        // Opened anew, standard output would have its own position, and the summary would overwrite it.
+        let is_stdout =
+            ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"].map(Path::new).contains(&self.given);
+        let mut stream: Box<dyn Write> = match is_stdout {
+            true => Box::new(io::stdout().lock()),
+            false => Box::new(fs::File::options().append(true).open(self.given)?),
+        };
+        fill(&mut stream).and_then(|()| stream.flush()).map(|()| None)
     }
 }
 
 /// Writes a file as the command does: whole or not at all, and through any link. An error names it.
 pub fn write_file(path: &Path, contents: &[u8]) -> io::Result<()> {
     target_of(path)
-        .and_then(|target| OutputFile { given: path, target }.fill(|file| file.write_all(contents)))
+        .and_then(|target| OutputFile::new(path, target).fill(|file| file.write_all(contents)))
         .map_err(|error| io::Error::new(error.kind(), cannot_write(path, &error).0))
 }
 
@@ -88,7 +119,7 @@ pub fn require_folder(given: &Path) -> Result<(), BadInput> {
     if !nearest.is_dir() {
         return Err(BadInput::in_file(nearest, "is not a folder"));
     }
-    draft_in(nearest).map(drop).map_err(|error| cannot_write(given, &error))
+    temporary_in(nearest).map(drop).map_err(|error| cannot_write(given, &error))
 }
 
 fn target_of(given: &Path) -> io::Result<Option<PathBuf>> {
@@ -115,27 +146,6 @@ fn target_of(given: &Path) -> io::Result<Option<PathBuf>> {
             }
         }
     }
-}
-
-fn replace(target: &Path, fill: impl FnOnce(&mut fs::File) -> io::Result<()>) -> io::Result<()> {
-    let mut draft = draft_beside(target)?;
-    if let Ok(old) = target.metadata() {
-        draft.as_file().set_permissions(old.permissions())?;
-    }
-    fill(draft.as_file_mut())?;
-    draft.as_file().sync_all()?;
-    draft.persist(target)?;
-    Ok(())
-}
-
-/// Renaming is atomic only within one file system, hence the same folder.
-fn draft_beside(target: &Path) -> io::Result<NamedTempFile> {
-    draft_in(target.parent().unwrap_or(target))
-}
-
-fn draft_in(folder: &Path) -> io::Result<NamedTempFile> {
-    // `create_new` gives the usual permissions, where a temporary file's would be private.
-    tempfile::Builder::new().prefix(".lowwater").make_in(folder, |path| fs::File::create_new(path))
 }
 
 fn cannot_write(path: &Path, error: &io::Error) -> BadInput {

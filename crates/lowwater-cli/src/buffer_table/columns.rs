@@ -31,12 +31,20 @@ impl Field {
             Self::Lower => &["lower", "begin", "start"],
             Self::Upper => &["upper", "end"],
             Self::Size => &["size"],
-            Self::Alignment => &["alignment"],
+            Self::Alignment => &["alignment", "align"],
             Self::Hint => &["hint"],
             Self::Gaps => &["gaps"],
             Self::Pool => &["pool"],
             Self::Offset => &["offset"],
         }
+    }
+
+    /// `Offsets`, `alignment (bytes)` or `pool_name`.
+    fn is_resembled_by(self, name: &str) -> bool {
+        let name = name.to_lowercase();
+        let first_word = name.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+        first_word.trim_end_matches('s') == self.names()[0].trim_end_matches('s')
+            || self == Self::Alignment && name.contains("align")
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -70,6 +78,16 @@ impl Columns {
             return Err(
                 header.fault(format!("the header has no column {}", field.names().join(" or ")))
             );
+        }
+        // Copied and not obeyed, these would give a packing that breaks what the file asks.
+        for field in [Field::Alignment, Field::Gaps, Field::Pool, Field::Offset] {
+            let like = columns.others.values().find(|name| field.is_resembled_by(name));
+            if let Some(name) = like.filter(|_| columns.find(field).is_none()) {
+                let own = field.names()[0];
+                let advice =
+                    format!("name it {own} to have it obeyed, or less like it to have it copied");
+                return Err(header.fault(format!("column {name:?} may mean {own}; {advice}")));
+            }
         }
         Ok(columns)
     }

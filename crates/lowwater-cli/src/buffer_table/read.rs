@@ -6,7 +6,10 @@ use lowwater::arena::{Buffer, Gap, Pool, Problem};
 
 use super::BufferTable;
 use super::columns::{Columns, Field};
-use crate::table::{MOST_TITLE_ROWS, Row, Table, parse_integer, parse_size};
+use crate::table::{
+    LEAST_TOTALLED_ROWS, MOST_TITLE_ROWS, Row, Table, is_total_label, parse_integer, parse_size,
+    quoted,
+};
 
 const MOST_BUFFERS: usize = 1_000_000;
 /// The output has every column in every row, however short the input's rows are.
@@ -16,11 +19,10 @@ impl BufferTable {
     /// Reads the buffers for `pools`. The error names the line and the cause.
     pub fn read(text: &str, pools: Vec<Pool>) -> Result<Self, String> {
         let known_columns = |row: &Row| row.cells().filter_map(Field::named).count();
-        let mut table = Table::open(text, known_columns)?
-            .ok_or_else(|| {
- let rows = MOST_TITLE_ROWS + 1;
- format!("its first {rows} rows have no header that names the columns id, lower, upper and size")
- })?;
+        let rows = MOST_TITLE_ROWS + 1;
+        let mut table = Table::open(text, known_columns)?.ok_or(format!(
+            "its first {rows} rows have no header that names the columns id, lower, upper and size"
+        ))?;
         if table.header.cells().skip(MOST_COLUMNS).any(|name| !name.is_empty()) {
             return Err(table.header.fault(format!("the limit is {MOST_COLUMNS} columns")));
         }
@@ -38,7 +40,7 @@ impl BufferTable {
         }
         if let Some(line) = lines.last().filter(|_| ends_with_total(&buffers)) {
             return Err(format!(
-                "line {line}: this row adds up the others; delete it, or rename it if it is a buffer"
+                "line {line}: this row adds up the others; delete it, or move it up if it is a buffer"
             ));
         }
         let problem = Problem { buffers, pools };
@@ -49,11 +51,14 @@ impl BufferTable {
 
 fn ends_with_total(buffers: &[Buffer]) -> bool {
     let [others @ .., last] = buffers else { return false };
-    let sum = others.iter().fold(0, |sum: u64, buffer| sum.saturating_add(buffer.size));
-    let name = last.name.to_lowercase();
+    let is_sum = |of: fn(&Buffer) -> i128| others.iter().map(of).sum::<i128>() == of(last);
+    // A concatenation is as large as its parts, so the size alone shows nothing.
+    let are_times_summed = others.len() >= LEAST_TOTALLED_ROWS
+        && is_sum(|it| it.lifespan.start.into())
+        && is_sum(|it| it.lifespan.end.into());
     others.len() > 1
-        && last.size == sum
-        && ["total", "grand total", "sum", "sum:", "total:"].contains(&name.as_str())
+        && is_sum(|it| it.size.into())
+        && (is_total_label(&last.name) || are_times_summed)
 }
 
 struct Cells<'a> {
@@ -89,8 +94,7 @@ impl Cells<'_> {
         if text.is_empty() {
             return self.row.fault(format!("{name} {cause}"));
         }
-        let more = if text.chars().count() > 60 { "…" } else { "" };
-        self.row.fault(format!("{name} \"{text:.60}{more}\" {cause}"))
+        self.row.fault(format!("{name} {} {cause}", quoted(text)))
     }
 
     fn integer(&self, field: Field) -> Result<Option<i64>, String> {

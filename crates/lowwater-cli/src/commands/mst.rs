@@ -10,7 +10,7 @@ use super::points::PointArguments;
 use crate::answer::{Answer, BadInput};
 use crate::flags::parse_count;
 use crate::plot;
-use crate::point_file::{Coordinates, Ids, NotFinite};
+use crate::point_file::{Coordinates, NotFinite, PointFile};
 use crate::table::TableWriter;
 
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     })?;
     let edges = tree.edges;
     if let Some(table) = &outputs.table {
-        table.write_with(|out| write_edges(out, &edges, file.ids.as_ref()))?;
+        table.write_with(|out| write_edges(out, &edges, &file))?;
     }
     outputs.draw(|| plot::tree(&file, &edges))?;
 
@@ -53,12 +53,12 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     Ok(answer)
 }
 
-fn write_edges(out: impl Write, edges: &[Edge], ids: Option<&Ids>) -> io::Result<()> {
-    let mut table = TableWriter::new(out);
+fn write_edges(out: impl Write, edges: &[Edge], file: &PointFile) -> io::Result<()> {
+    let (mut table, ids) = (TableWriter::new(out), &file.ids);
     let id_names = ids.iter().flat_map(|_| ["from_id", "to_id"]);
     table.end_row(["from", "to", "weight"].into_iter().chain(id_names))?;
     for edge in edges {
-        edge.ends.iter().try_for_each(|&end| table.integer(end))?;
+        edge.ends.iter().try_for_each(|&end| table.integer(file.row_of(end as usize)))?;
         table.real(edge.weight)?;
         table.end_row(ids.iter().flat_map(|ids| edge.ends.map(|end| ids.get(end as usize))))?;
     }

@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 use crate::answer::{Answer, BadInput, bytes, counted, percent};
 use crate::buffer_table::BufferTable;
 use crate::flags::{Threads, parse_seconds};
-use crate::input::read_text;
+use crate::input::read_bytes;
 use crate::output_file::OutputFile;
 use crate::progress::with_bar;
+use crate::table::decode;
 
 /// The summary lists this many buffers of a witness. The JSON has them all.
 const LISTED_BUFFERS: usize = 20;
@@ -63,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let path = &arguments.buffers;
     let reserve = |output| OutputFile::reserve(output, std::slice::from_ref(path));
     let output = arguments.output.as_deref().map(reserve).transpose()?;
-    let table = BufferTable::read(&read_text(path)?, arguments.pools()?)
+    let table = BufferTable::read(&decode(&read_bytes(path)?), arguments.pools()?)
         .map_err(|cause| BadInput::in_file(path, cause))?;
 
     let mut answer = Answer::default();

@@ -66,14 +66,15 @@ impl PointArguments {
         if file.title_rows > 0 {
             answer.row("title rows", file.title_rows);
         }
-        if file.empty_rows > 0 {
-            answer.row("empty rows", format!("{}, which are not numbered", file.empty_rows));
+        if !file.empty_rows.is_empty() {
+            answer
+                .row("empty rows", format!("{}, which keep their numbers", file.empty_rows.len()));
         }
         answer.row("columns", list(&file.columns));
         if !file.left_out.is_empty() {
             answer.row("left out", list(&file.left_out));
         }
-        answer.field("empty_rows", file.empty_rows);
+        answer.field("empty_rows", file.empty_rows.len());
         answer.field("points", count);
         answer.field("dimensions", dimensions);
         answer.field("columns", file.columns.clone());

@@ -1,7 +1,6 @@
 //! `lowwater run`.
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -57,29 +56,26 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     require_folder(folder)?;
     let mut answer = Answer::default();
     answer.field("model", path.display().to_string());
-    let Some(mut session) = load(arguments, &mut answer)? else { return Ok(answer) };
+    let Some((mut session, read)) = load(arguments, &mut answer)? else { return Ok(answer) };
 
     let started = Instant::now();
     let outputs: Vec<_> = session.run().map_err(|error| BadInput::in_file(path, error))?.collect();
     let elapsed = started.elapsed();
 
-    // Every file is known to be writable before the first is written.
     let paths = file_names(outputs.iter().map(|output| output.name), folder);
     let headers = outputs.iter().zip(&paths).map(|(output, path)| {
         npy::header(output.ty).map_err(|error| BadInput::in_file(path, error))
     });
     let headers = headers.collect::<Result<Vec<_>, _>>()?;
     std::fs::create_dir_all(folder).map_err(|error| BadInput::in_file(folder, error))?;
-    let read: Vec<_> =
-        arguments.inputs.iter().map(|input| &input.1).chain([path]).cloned().collect();
     let files = paths.iter().map(|path| OutputFile::reserve(path, &read));
+    OutputFile::write_all(&files.collect::<Result<Vec<_>, _>>()?, |index, file| {
+        file.write_all(&headers[index]).and_then(|()| file.write_all(outputs[index].bytes))
+    })?;
     answer.lines.push(format!("{}: ran in {}", path.display(), milliseconds(elapsed)));
     let mut listed = Vec::new();
-    for (index, file) in files.collect::<Result<Vec<_>, _>>()?.iter().enumerate() {
-        let (output, path) = (outputs[index], paths[index].display().to_string());
-        file.write_with(|file| {
-            file.write_all(&headers[index]).and_then(|()| file.write_all(output.bytes))
-        })?;
+    for (output, path) in outputs.iter().zip(&paths) {
+        let path = path.display().to_string();
         answer.row("wrote", format!("{path}: {}", output.ty));
         let (element, shape) = (output.ty.element.to_string(), &output.ty.shape);
         listed.push(json!({"name": output.name, "file": path, "type": element, "shape": shape}));
@@ -93,8 +89,11 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     Ok(answer)
 }
 
-/// A session with its inputs set, or nothing if the budget is refused.
-fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, BadInput> {
+/// A session with its inputs set, and the files that it has read, or nothing if the budget is refused.
+fn load(
+    arguments: &Arguments,
+    answer: &mut Answer,
+) -> Result<Option<(Session, Vec<PathBuf>)>, BadInput> {
     let path = &arguments.model;
     let refuse = |error| onnx_fault(path, error);
     let file = ModelFile::open(path).map_err(refuse)?;
@@ -105,6 +104,9 @@ fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, B
     let dims = signature.bind(&shapes, arguments.dims.sizes()?);
     let model =
         file.model(&dims.map_err(|error| BadInput::in_file(path, error))?).map_err(refuse)?;
+
+    let given = arguments.inputs.iter().map(|input| &input.1).chain([path]);
+    let read = given.cloned().chain(model.weight_files()).collect();
 
     let progress = Progress::new("planning");
     let report = |share| progress.report(share);
@@ -125,7 +127,7 @@ fn load(arguments: &Arguments, answer: &mut Answer) -> Result<Option<Session>, B
     for (name, (ty, bytes)) in inputs {
         session.set_input(name, &ty, &bytes).map_err(|error| BadInput::in_file(path, error))?;
     }
-    Ok(Some(session))
+    Ok(Some((session, read)))
 }
 
 /// A name from the model must not lead out of the folder, or share a file with another.

@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use ::svg::Node;
+use ::svg::node::element::{Element, Group, Path, Rectangle, SVG, Title};
+
 /// A panel's side, in pixels.
 pub const SIDE: f64 = 560.0;
 const LEFT: f64 = 90.0;
@@ -12,7 +15,9 @@ const BOTTOM: f64 = 56.0;
 
 #[derive(Default)]
 pub struct Drawing {
-    body: String,
+    panels: Vec<Group>,
+    /// What has been drawn in the open panel.
+    marks: Vec<Box<dyn Node>>,
     titles: Vec<String>,
     /// Where the last panel has labels.
     tags: Vec<[f64; 2]>,
@@ -38,36 +43,37 @@ impl Paths {
 impl Drawing {
     /// Adds a panel, in whose square `content` draws, from 0 to [`SIDE`] rightwards and downwards.
     pub fn panel(&mut self, title: &str, [x, y]: [Axis; 2], content: impl FnOnce(&mut Self)) {
-        let left = self.width() + LEFT;
-        self.titles.push(title.into());
-        self.body += &format!("<g transform=\"translate({left} {TOP})\">\n");
-        self.body += &format!("<svg width=\"{SIDE}\" height=\"{SIDE}\">\n");
         self.tags.clear();
         content(self);
-        self.body += "</svg>\n";
+        let square =
+            self.marks.drain(..).fold(SVG::new().set("width", SIDE).set("height", SIDE), SVG::add);
+        let mut panel = Group::new()
+            .set("transform", format!("translate({} {TOP})", self.width() + LEFT))
+            .add(square);
         let mut frame = format!("M0 0H{SIDE}V{SIDE}H0z");
-        for (at, text) in &x.ticks {
+        for (at, label) in &x.ticks {
             frame += &format!("M{at:.1} {SIDE}v5");
-            self.text([*at, SIDE + 19.0], "", text);
+            panel.append(text([*at, SIDE + 19.0], label, ""));
         }
-        for (at, text) in &y.ticks {
+        for (at, label) in &y.ticks {
             frame += &format!("M0 {at:.1}h-5");
-            self.text([-8.0, at + 4.0], "text-anchor=\"end\"", text);
+            panel.append(text([-8.0, at + 4.0], label, "text-anchor: end"));
         }
-        self.body += &format!("<path d=\"{frame}\" fill=\"none\" stroke=\"#777\"/>\n");
-        self.text([SIDE / 2.0, -16.0], "font-size=\"16\" font-weight=\"bold\"", title);
-        self.text([SIDE / 2.0, SIDE + 42.0], "", &x.name);
-        self.text([-SIDE / 2.0, 18.0 - LEFT], "transform=\"rotate(-90)\"", &y.name);
-        self.body += "</g>\n";
+        panel.append(Path::new().set("d", frame).set("fill", "none").set("stroke", "#777"));
+        panel.append(text([SIDE / 2.0, -16.0], title, "font: bold 16px sans-serif"));
+        panel.append(text([SIDE / 2.0, SIDE + 42.0], &x.name, ""));
+        let name = text([-SIDE / 2.0, 18.0 - LEFT], &y.name, "");
+        panel.append(Group::new().set("transform", "rotate(-90)").add(name));
+        self.panels.push(panel);
+        self.titles.push(title.into());
     }
 
     /// Strokes `paths`, whose unit is `unit` pixels, as is that of `width`.
     pub fn stroke(&mut self, paths: Paths, unit: f64, width: f64, cap: &str) {
         for (colour, data) in paths.0 {
-            self.body += &format!(
-                "<path transform=\"scale({unit})\" fill=\"none\" stroke=\"{colour}\" \
-                 stroke-width=\"{width}\" stroke-linecap=\"{cap}\" d=\"{data}\"/>\n"
-            );
+            let path = Path::new().set("d", data).set("transform", format!("scale({unit})"));
+            let path = path.set("fill", "none").set("stroke", colour).set("stroke-width", width);
+            self.marks.push(path.set("stroke-linecap", cap).into());
         }
     }
 
@@ -77,14 +83,8 @@ impl Drawing {
             return;
         }
         self.tags.push([x, y]);
-        let style =
-            "font-weight=\"bold\" stroke=\"#fff\" stroke-width=\"3\" paint-order=\"stroke\"";
-        self.text([x, y + 4.0], style, &label.to_string());
-    }
-
-    fn text(&mut self, [x, y]: [f64; 2], attributes: &str, text: &str) {
-        let text = escape(text);
-        self.body += &format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {attributes}>{text}</text>\n");
+        let halo = "font-weight: bold; stroke: #fff; stroke-width: 3; paint-order: stroke";
+        self.marks.push(text([x, y + 4.0], &label.to_string(), halo).into());
     }
 
     fn width(&self) -> f64 {
@@ -92,29 +92,38 @@ impl Drawing {
     }
 
     pub fn svg(&self) -> String {
-        let (width, height, body) = (self.width(), TOP + SIDE + BOTTOM, &self.body);
-        format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {width} {height}\" role=\"img\" \
-             font-family=\"sans-serif\" font-size=\"12\" text-anchor=\"middle\" fill=\"#222\">\n\
-             <title>{}</title>\n<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{body}</svg>\n",
-            escape(&self.titles.join("; "))
-        )
+        let page = SVG::new()
+            .set("viewBox", (0.0, 0.0, self.width(), TOP + SIDE + BOTTOM))
+            .set("role", "img")
+            .set("style", "font: 12px sans-serif; text-anchor: middle; fill: #222")
+            .add(self.title())
+            .add(Rectangle::new().set("width", "100%").set("height", "100%").set("fill", "#fff"));
+        format!("{}\n", self.panels.iter().cloned().fold(page, SVG::add))
     }
 
     pub fn html(&self) -> String {
         format!(
-            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<title>{}</title>\n\
+            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n{}\n\
              <style>body>svg{{max-height:96vh}}</style>\n<body>\n{}</body>\n</html>\n",
-            escape(&self.titles.join("; ")),
+            self.title(),
             self.svg()
         )
     }
+
+    fn title(&self) -> Title {
+        Title::new(self.titles.join("; "))
+    }
 }
 
-/// XML has no way to write most control characters.
-fn escape(text: &str) -> String {
-    let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-    text.replace(|c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
+fn text([x, y]: [f64; 2], content: &str, style: &str) -> Element {
+    let mut text = Element::new("text");
+    text.assign("x", format!("{x:.1}"));
+    text.assign("y", format!("{y:.1}"));
+    text.assign("style", style);
+    // XML has no way to write most control characters.
+    let is_barred = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+    text.append(::svg::node::Text::new(content.replace(is_barred, " ")));
+    text
 }
 
 /// A few round numbers in `range`, with their texts.

@@ -3,8 +3,9 @@
 use std::io::Read;
 
 use lowwater_cluster::{Error, Points};
-use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+use npyz::{DType, Endianness, Order, TypeChar};
 
+use super::cells::ROUNDED;
 use super::columns::Names;
 use super::{Coordinates, PointFile, ReadOptions};
 
@@ -13,8 +14,7 @@ const CHUNK_BYTES: u64 = 1 << 16;
 
 /// Floats of up to 32 bits become `f32`, and all else `f64`.
 pub fn read(mut file: impl Read, options: &ReadOptions) -> Result<PointFile, String> {
-    let header = NpyHeader::from_reader(&mut file);
-    let header = header.map_err(|error| format!("not a valid .npy file: {error}"))?;
+    let header = crate::npy::read_header(&mut file)?;
     let (count, width) = match *header.shape() {
         [count] => (count as usize, 1),
         [count, width] => (count as usize, width as usize),
@@ -39,11 +39,11 @@ pub fn read(mut file: impl Read, options: &ReadOptions) -> Result<PointFile, Str
         (TypeChar::Int, 1) => data.read(Double, |b| i8::from_le_bytes(b).into()),
         (TypeChar::Int, 2) => data.read(Double, |b| i16::from_le_bytes(b).into()),
         (TypeChar::Int, 4) => data.read(Double, |b| i32::from_le_bytes(b).into()),
-        (TypeChar::Int, 8) => data.read(Double, |b| i64::from_le_bytes(b) as f64),
+        (TypeChar::Int, 8) => data.read_long(|b| i64::from_le_bytes(b).into()),
         (TypeChar::Uint | TypeChar::Bool, 1) => data.read(Double, |[byte]| byte.into()),
         (TypeChar::Uint, 2) => data.read(Double, |b| u16::from_le_bytes(b).into()),
         (TypeChar::Uint, 4) => data.read(Double, |b| u32::from_le_bytes(b).into()),
-        (TypeChar::Uint, 8) => data.read(Double, |b| u64::from_le_bytes(b) as f64),
+        (TypeChar::Uint, 8) => data.read_long(|b| u64::from_le_bytes(b).into()),
         _ => Err(unsupported()),
     }
 }
@@ -59,6 +59,17 @@ struct Data<'a, R> {
 }
 
 impl<R: Read> Data<'_, R> {
+    /// Only the chosen columns must be exact, so a rounded number is marked as NaN until then.
+    fn read_long(self, decode: fn([u8; 8]) -> i128) -> Result<PointFile, String> {
+        let exact =
+            |whole: i128| if whole as f64 as i128 == whole { whole as f64 } else { f64::NAN };
+        let file = self.read(Coordinates::Double, |bytes| exact(decode(bytes)))?;
+        match (0..file.count()).find(|&row| file.row(row).any(f64::is_nan)) {
+            Some(row) => Err(format!("row {row}, counting from 0, has a whole number {ROUNDED}")),
+            None => Ok(file),
+        }
+    }
+
     fn read<T: Copy, const BYTES: usize>(
         mut self,
         wrap: fn(Vec<T>) -> Coordinates,
@@ -91,14 +102,8 @@ impl<R: Read> Data<'_, R> {
             values = (0..count).flat_map(places).map(|at| values[at]).collect();
         }
         let (columns, left_out) = names.divide(&chosen);
-        Ok(PointFile {
-            coordinates: wrap(values),
-            columns,
-            left_out,
-            ids: None,
-            title_rows: 0,
-            empty_rows: 0,
-        })
+        let (coordinates, empty_rows) = (wrap(values), Vec::new());
+        Ok(PointFile { coordinates, columns, left_out, ids: None, title_rows: 0, empty_rows })
     }
 }
 

@@ -7,6 +7,9 @@ const MISSING: [&str; 9] = ["", "?", "NA", "N/A", "#N/A", "<NA>", "null", "none"
 /// A column of prices, shares or a list's ends is refused for its first cell, not dropped as text.
 const DECORATIONS: &str = "$€£¥%°()[]{}' \u{a0}";
 
+/// Follows a whole number that a float cannot hold.
+pub const ROUNDED: &str = "that is above 2^53, and would be rounded; subtract an offset first";
+
 /// What this many rows have in common is no accident.
 pub const TELLING_ROWS: usize = 10;
 
@@ -51,7 +54,12 @@ pub fn readings(cell: &str) -> [Option<f64>; 2] {
     [DecimalMark::Point, DecimalMark::Comma].map(|mark| parse_real(cell, mark))
 }
 
-/// A cell as a message shows it.
-pub fn quoted(cell: &str) -> String {
-    format!("\"{cell:.60}{}\"", if cell.chars().count() > 60 { "…" } else { "" })
+/// Whether `cell`, which was read as `value`, is a whole number that lost digits.
+pub fn is_rounded(cell: &str, value: f64, mark: DecimalMark) -> bool {
+    let digits =
+        || cell.trim_start_matches(['-', '+', '0']).replace(|c: char| !c.is_ascii_digit(), "");
+    value.abs() >= (1u64 << f64::MANTISSA_DIGITS) as f64
+        && value.is_finite()
+        && !cell.contains([if mark == DecimalMark::Point { '.' } else { ',' }, 'e', 'E'])
+        && digits() != format!("{:.0}", value.abs())
 }

@@ -2,13 +2,41 @@
 
 use crate::table::Row;
 
-const ID_WORDS: [&str; 13] = [
-    "id", "index", "idx", "row", "rowid", "rownames", "key", "no", "nr", "fid", "objectid", "uid",
-    "name",
-];
-const LABEL_WORDS: [&str; 6] = ["label", "labels", "class", "cluster", "target", "category"];
+const CLASS_WORDS: [&str; 4] = ["label", "class", "cluster", "target"];
 /// A message lists this many names.
 const LISTED: usize = 12;
+
+/// What a column's name says of it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// `x`, `Y` or `x2`.
+    Axis,
+    /// `index`, `row`, pandas' `Unnamed: 0`, or a last word of `id`, as in `point_id` and `userId`.
+    Id,
+    /// One of the words for a class.
+    Class,
+    /// It only has one of those words, or ends like one: `customerid`, `true_label`, but also `acid`.
+    Doubtful,
+    Plain,
+}
+
+impl Role {
+    pub fn of(name: &str) -> Self {
+        let lower = name.to_lowercase();
+        let words: Vec<_> = lower.split(|c: char| !c.is_alphanumeric()).collect();
+        let is_camel_id =
+            |end| name.strip_suffix(end).is_some_and(|it| it.ends_with(char::is_lowercase));
+        let has = |word: &str| words.contains(&word) || lower.ends_with(word);
+        match lower.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_') {
+            "x" | "y" | "z" | "col" | "column" => Self::Axis,
+            _ if ["index", "row"].contains(&&*lower) || lower.starts_with("unnamed:") => Self::Id,
+            _ if words.last() == Some(&"id") || is_camel_id("Id") || is_camel_id("ID") => Self::Id,
+            _ if CLASS_WORDS.contains(&&*lower) => Self::Class,
+            _ if CLASS_WORDS.into_iter().chain(["id", "index"]).any(has) => Self::Doubtful,
+            _ => Self::Plain,
+        }
+    }
+}
 
 /// The columns of a table, which has a header or only positions.
 pub struct Names<'a> {
@@ -39,25 +67,18 @@ impl Names<'_> {
         (chosen.iter().map(|&at| self.of(at)).collect(), others.map(|at| self.of(at)).collect())
     }
 
-    /// Whether the header says that the column identifies rows. pandas and R leave its name out.
-    pub fn is_id(&self, column: usize) -> bool {
-        let name = self.given(column);
-        let is_unnamed_first = self.header.is_some() && column == 0 && name.is_empty();
-        (is_unnamed_first || is_id_name(name)) && !self.is_axis(column)
-    }
-
-    /// Whether the header says that the column holds classes.
-    pub fn is_label(&self, column: usize) -> bool {
-        LABEL_WORDS.contains(&self.given(column).to_lowercase().as_str())
-    }
-
-    /// Whether the header says that the column is a coordinate. `row` is one beside `col`.
-    pub fn is_axis(&self, column: usize) -> bool {
+    /// pandas and R leave the name of their index out. `row` is an axis beside `col`.
+    pub fn role(&self, column: usize) -> Role {
         let is = |at, name: &str| self.given(at).eq_ignore_ascii_case(name);
-        let is_col = |at| is(at, "col") || is(at, "column");
-        is_axis_name(self.given(column))
-            || is_col(column)
-            || (is(column, "row") && (0..self.width).any(is_col))
+        match self.given(column) {
+            "" if column == 0 && self.header.is_some() => Role::Id,
+            _ if is(column, "row")
+                && (0..self.width).any(|at| is(at, "col") || is(at, "column")) =>
+            {
+                Role::Axis
+            }
+            name => Role::of(name),
+        }
     }
 
     /// The columns that `--columns` lists.
@@ -99,25 +120,6 @@ impl Names<'_> {
                 Err(format!("there is no column \"{item}\": {known}, and positions 1 to {width}"))
             }
         }
-    }
-}
-
-/// `x`, `Y` or `x2`.
-pub fn is_axis_name(name: &str) -> bool {
-    let letters = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
-    ["x", "y", "z"].iter().any(|axis| letters.eq_ignore_ascii_case(axis))
-}
-
-/// `id`, `Row No.`, `point_id`, `userId`, `ID_point` and pandas' `Unnamed: 0`, but not `humid`.
-pub fn is_id_name(name: &str) -> bool {
-    let lower = name.to_lowercase();
-    let words: Vec<_> = lower.split([' ', '_', '-', '.', ':']).filter(|w| !w.is_empty()).collect();
-    match words[..] {
-        ["unnamed" | "id", ..] | [.., "id"] | ["#"] | ["row", "number" | "num"] => true,
-        [_] | ["row" | "point" | "sample", _] if ID_WORDS.contains(&words[words.len() - 1]) => true,
-        _ => ["Id", "ID"].iter().any(|end| {
-            name.strip_suffix(end).is_some_and(|rest| rest.ends_with(char::is_lowercase))
-        }),
     }
 }
 

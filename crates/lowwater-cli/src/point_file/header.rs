@@ -1,7 +1,7 @@
 //! Tells titles, the header and the first row of data apart.
 
 use super::cells::{Kind, TELLING_ROWS, is_digits, is_spoilt_number};
-use super::columns::{is_axis_name, is_id_name};
+use super::columns::Role;
 use crate::table::{MOST_TITLE_ROWS, Row};
 
 /// The first rows of a file.
@@ -75,33 +75,50 @@ impl<'a> Top<'a> {
 
     /// Whether the first of two rows of text is the header, and not a title.
     fn is_header_above(&self, first: &Row, second: &Row) -> bool {
-        let is_known = |row: &Row| row.cells().any(|name| is_axis_name(name) || is_id_name(name));
+        let is_known =
+            |row: &Row| row.cells().any(|name| Role::of(name) == Role::Axis || is_heading(name));
         self.has_names(first)
             && self.count(first, Kind::Text) == self.numeric.len()
             && (is_units(second) || (is_known(first) && !is_known(second)))
     }
 
-    /// Whether a row of numbers is a header, such as pandas' `,0,1` or `name,2023,2024`.
+    /// Whether a row with numbers is a header, such as pandas' `,0,1` or `name,2023,2024`.
     fn has_numbers_as_names(&self, at: usize) -> Result<bool, String> {
         let (row, rest) = (&self.rows[at], &self.rows[at + 1..]);
-        let has_index = row.cell(0).is_empty();
-        let names: Vec<_> = row.cells().skip(has_index.into()).collect();
-        if !names.iter().enumerate().all(|(position, name)| *name == position.to_string()) {
-            let first = row.cell(0);
-            let is_word = !first.contains(|c: char| c.is_ascii_digit());
-            return Ok(is_word && is_id_name(first) && rest.iter().all(|row| row.cell(0) != first));
+        let numbers = self.cells(row).filter(|cell| Kind::of(cell) == Kind::Number);
+        let names: Option<Vec<u32>> = numbers.map(|cell| cell.parse().ok()).collect();
+        let Some(names) = names.filter(|names| !names.is_empty()) else { return Ok(false) };
+        let is_own_heading =
+            |(column, cell)| is_heading(cell) && rest.iter().all(|it| it.cell(column) != cell);
+        let are_positions = names.iter().copied().eq(0..names.len() as u32);
+        let is_word = |cell: &str| Kind::of(cell) == Kind::Text && !is_spoilt_number(cell);
+        if row.cells().enumerate().any(is_own_heading)
+            || are_positions && (row.cell(0).is_empty() || self.cells(row).any(is_word))
+        {
+            return Ok(true);
         }
-        let is_fractional = |row: &Row| !self.cells(row).any(is_digits);
-        let has_fractions = !rest.is_empty() && rest.iter().all(is_fractional);
-        let signs = [names.len() > 1, rest.len() >= TELLING_ROWS].map(|sign| sign && has_fractions);
-        if has_index || signs == [true; 2] {
+        // What sets a row apart is that most of the numbers beneath it are not of its kind.
+        let stands_out = |is_alike: &dyn Fn(&str) -> bool| {
+            let beneath = || rest.iter().flat_map(|row| self.cells(row));
+            2 * beneath().filter(|cell| is_alike(cell)).count() < beneath().count()
+        };
+        let is_year = |cell: &str| cell.parse().is_ok_and(|year| (1800..2200).contains(&year));
+        let are_years = names.len() > 1 && self.cells(row).all(is_year) && stands_out(&is_year);
+        let leads_fractions = are_positions && stands_out(&is_digits);
+        let signs = [names.len() > 1, rest.len() >= TELLING_ROWS].map(|it| it && leads_fractions);
+        if signs == [true; 2] {
             Ok(true)
-        } else if signs.contains(&true) || names.len() > 2 {
+        } else if signs.contains(&true) || are_positions && names.len() > 2 || are_years {
             Err(row.fault("this could be a point or a header; add --header yes or --header no"))
         } else {
             Ok(false)
         }
     }
+}
+
+/// Whether a cell names an id or a class. `id_7` is no such name, but an id.
+fn is_heading(cell: &str) -> bool {
+    matches!(Role::of(cell), Role::Id | Role::Class) || cell.eq_ignore_ascii_case("name")
 }
 
 /// Several numbers and nothing else, whatever parts them.

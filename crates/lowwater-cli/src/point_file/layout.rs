@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::ReadOptions;
-use super::cells::{Kind, is_digits, quoted, readings};
+use super::cells::{Kind, is_digits, readings};
 use super::header::Top;
-use crate::table::{DecimalMark, MOST_TITLE_ROWS, Row, Rows};
+use crate::table::{DecimalMark, MOST_TITLE_ROWS, Row, Rows, quoted};
 
 pub const SAMPLE_ROWS: usize = 1000;
 /// Of those that fit equally well, the first wins: `1,5;2,5` is two numbers.
@@ -32,7 +32,13 @@ impl Layout {
         }
         let kinds = kinds(&rows);
         if !kinds.contains(&Kind::Number) {
-            let cause = if rows.is_empty() { "it is empty" } else { "it has no column of numbers" };
+            let cause = match rows.is_empty() {
+                true => "it is empty",
+                false if start.contains(&0) => {
+                    "it is not text; save it as CSV in UTF-8, or as .npy"
+                }
+                false => "it has no column of numbers",
+            };
             return Err(format!("there are no points: {cause}"));
         }
         let (header, first_data) = Top::new(&rows, &kinds, delimiter).divide(options.header)?;
@@ -43,10 +49,8 @@ impl Layout {
         }
         let header = header.map(|at| rows.remove(at));
         let layout = Self { delimiter, title_rows: rows.len(), header, sample, kinds };
-        let has_lone_title =
-            layout.header.is_none() && rows.last().is_some_and(|row| row.width() == 1);
-        if has_lone_title && options.columns.is_empty() {
-            layout.check_split_numbers()?;
+        if layout.header.is_none() && options.columns.is_empty() {
+            layout.check_split_numbers(rows.last().is_some_and(|row| row.width() == 1))?;
         }
         Ok(layout)
     }
@@ -80,10 +84,15 @@ impl Layout {
         self.sample.iter().flat_map(|row| columns.iter().map(move |&at| (row, row.cell(at))))
     }
 
-    /// Under a title, `1,5` may be a named column of fractions.
-    fn check_split_numbers(&self) -> Result<(), String> {
+    /// `1,5` may be one fraction if a lone name is above it, or if another row is like `1,05`.
+    fn check_split_numbers(&self, has_lone_title: bool) -> Result<(), String> {
+        let is_padded = |row: &Row| row.cell(1).len() > 1 && row.cell(1).starts_with('0');
         let is_split = |row: &Row| row.width() <= 2 && is_digits(&row.cell(1).replace('e', ""));
-        if self.delimiter == b',' && self.kinds.len() == 2 && self.sample.iter().all(is_split) {
+        let is_pairs = self.delimiter == b',' && self.kinds.len() == 2;
+        if is_pairs
+            && self.sample.iter().all(is_split)
+            && (has_lone_title || self.sample.iter().any(is_padded))
+        {
             return Err(self.sample[0].fault(
                 "this could be one number with a decimal comma, or two; \
                  add --decimal comma or --columns 1,2",

@@ -3,10 +3,10 @@
 mod array;
 mod cells;
 mod columns;
+mod doubts;
 mod header;
 mod layout;
 mod text;
-mod unnamed_ids;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -15,10 +15,10 @@ use std::path::Path;
 pub use columns::list;
 
 use crate::answer::BadInput;
+use crate::npy;
 use crate::progress::Progress;
 use crate::table::DecimalMark;
 
-const NPY_MAGIC: &[u8] = b"\x93NUMPY";
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 
 /// What the user may say about a file.
@@ -61,8 +61,9 @@ pub struct PointFile {
     /// Each row's cell in the column that identifies it, if there is one.
     pub ids: Option<Ids>,
     pub title_rows: usize,
-    /// Rows of empty cells before the last point, which shift the numbers of the rows after them.
-    pub empty_rows: usize,
+    /// For each row of empty cells before the last point, how many points come before it. Under
+    /// [`NotFinite::Keep`] it is a point too.
+    pub empty_rows: Vec<usize>,
 }
 
 impl PointFile {
@@ -73,10 +74,10 @@ impl PointFile {
             let size = file.metadata().map_or(0, |metadata| metadata.len());
             let mut file = Watched { file, size, done: 0, progress: Progress::new("reading") };
             let mut start = Vec::new();
-            let magic = file.by_ref().take(NPY_MAGIC.len() as u64).read_to_end(&mut start);
+            let magic = file.by_ref().take(npy::MAGIC.len() as u64).read_to_end(&mut start);
             magic.map_err(|error| error.to_string())?;
             let whole = start.as_slice().chain(file);
-            if start == NPY_MAGIC {
+            if start == npy::MAGIC {
                 array::read(whole, options)
             } else if start.starts_with(ZIP_MAGIC) {
                 Err("is a workbook or an archive; save the points as CSV or .npy".into())
@@ -96,6 +97,11 @@ impl PointFile {
             Coordinates::Single(values) => values.len() / self.dimensions(),
             Coordinates::Double(values) => values.len() / self.dimensions(),
         }
+    }
+
+    /// The number of a point's row, in a file whose empty rows are no points.
+    pub fn row_of(&self, point: usize) -> usize {
+        point + self.empty_rows.partition_point(|&before| before <= point)
     }
 
     /// One row's coordinates.

@@ -4,18 +4,17 @@ use std::io::{BufRead, BufReader, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::cells::{Kind, is_missing, is_spoilt_number, quoted};
-use super::columns::Names;
+use super::cells::{Kind, ROUNDED, is_missing, is_rounded, is_spoilt_number};
+use super::columns::{Names, Role};
+use super::doubts::{check_whole_numbers, ends_with_sums};
 use super::layout::Layout;
-use super::unnamed_ids::Numbers;
 use super::{Coordinates, Ids, NotFinite, PointFile, ReadOptions};
 use crate::answer::counted;
-use crate::table::{DecimalMark, Row, Rows, parse_real};
+use crate::table::{DecimalMark, Row, Rows, is_total_label, parse_real, quoted};
 
 /// The layout is judged by this much text and then this many lines, since rows may be very long.
 const SAMPLE_BYTES: u64 = 1 << 18;
 const SAMPLE_LINES: usize = 64;
-const TOTALS: [&str; 5] = ["total", "grand total", "sum", "mean", "average"];
 
 /// Every row beneath the header becomes a point, or is refused with its line.
 pub fn read(file: impl Read, options: &ReadOptions, rule: NotFinite) -> Result<PointFile, String> {
@@ -31,10 +30,18 @@ pub fn read(file: impl Read, options: &ReadOptions, rule: NotFinite) -> Result<P
 
     let mut rows = Rows::new(start.as_slice().chain(text), layout.delimiter);
     let (mut row, mut last) = (Row::default(), Row::default());
-    let (mut values, mut ids, mut empty_rows) = (Vec::new(), Ids::default(), 0);
+    let (mut values, mut ids, mut empty_rows) = (Vec::new(), Ids::default(), Vec::new());
     while rows.read(&mut row)? {
         if row.line >= layout.sample[0].line {
-            empty_rows += rows.passed_over;
+            // Under a title with no header, empty rows only set the title apart.
+            let is_inside = !values.is_empty() || layout.header.is_some() || layout.title_rows == 0;
+            for _ in (0..rows.passed_over).filter(|_| is_inside) {
+                empty_rows.push(values.len() / reader.chosen.len());
+                if rule == NotFinite::Keep {
+                    values.extend(reader.chosen.iter().map(|_| f64::NAN));
+                    reader.id.inspect(|_| ids.push(""));
+                }
+            }
             reader.check_shape(&row)?;
             for &column in &reader.chosen {
                 values.push(reader.number(&row, column)?);
@@ -43,10 +50,10 @@ pub fn read(file: impl Read, options: &ReadOptions, rule: NotFinite) -> Result<P
             std::mem::swap(&mut row, &mut last);
         }
     }
-    reader.check_total(&last)?;
+    reader.check_total(&last, &values)?;
     if options.columns.is_empty() {
         reader.check_left_out()?;
-        Numbers { values: &values, names: &reader.names, chosen: &reader.chosen }.check()?;
+        check_whole_numbers(&values, &reader.names, &reader.chosen)?;
     }
     let (columns, left_out) = reader.names.divide(&reader.chosen);
     let (coordinates, ids) = (Coordinates::Double(values), reader.id.map(|_| ids));
@@ -73,8 +80,9 @@ impl<'a> Reader<'a> {
         let names = Names { header, width: header.map_or(layout.kinds.len(), Row::width) };
         let kind = |column: usize| layout.kinds.get(column).copied().unwrap_or(Kind::Missing);
         let plain = |wanted| -> Vec<usize> {
-            let is_plain =
-                |&at: &usize| kind(at) == wanted && !names.is_id(at) && !names.is_label(at);
+            let is_plain = |&at: &usize| {
+                kind(at) == wanted && !matches!(names.role(at), Role::Id | Role::Class)
+            };
             (0..names.width).filter(is_plain).collect()
         };
         let (chosen, empty) = match &options.columns[..] {
@@ -87,7 +95,8 @@ impl<'a> Reader<'a> {
         )?;
         let last_number = (0..names.width).rfind(|&at| kind(at) == Kind::Number);
         let least_width = 1 + last_number.unwrap_or(0).max(*last_chosen);
-        let named_ids = (0..names.width).filter(|&at| names.is_id(at) && kind(at) != Kind::Missing);
+        let named_ids =
+            (0..names.width).filter(|&at| names.role(at) == Role::Id && kind(at) != Kind::Missing);
         let id = named_ids.chain(plain(Kind::Text)).find(|column| !chosen.contains(column));
         let mark = options.decimal.map_or_else(|| layout.decimal_mark(&chosen), Ok)?;
         Ok(Self { layout, names, chosen, least_width, empty, id, mark, rule })
@@ -116,6 +125,9 @@ impl<'a> Reader<'a> {
     fn number(&self, row: &Row, column: usize) -> Result<f64, String> {
         let cell = row.cell(column);
         match parse_real(cell, self.mark).or_else(|| is_missing(cell).then_some(f64::NAN)) {
+            Some(value) if is_rounded(cell, value, self.mark) => {
+                Err(self.fault(row, column, &format!("a whole number {ROUNDED}")))
+            }
             Some(value) if value.is_finite() || self.rule == NotFinite::Keep => Ok(value),
             Some(_) => Err(self.fault(row, column, "but a tree needs finite coordinates")),
             None if self.mark == DecimalMark::Comma => {
@@ -142,11 +154,11 @@ impl<'a> Reader<'a> {
             let value = |cell: &str| parse_real(cell, self.mark);
             let has_fraction =
                 |row: &&Row| value(row.cell(column)).is_some_and(|v| v.fract().abs() > 0.0);
-            if self.names.is_axis(column) && all(&is_spoilt_number) {
+            if self.names.role(column) == Role::Axis && all(&is_spoilt_number) {
                 return Err(self.fault(&sample[0], column, "which is not a number"));
             }
             let is_numeric = || all(&|cell| value(cell).is_some() || is_missing(cell));
-            if self.names.is_id(column)
+            if self.names.role(column) == Role::Id
                 && is_numeric()
                 && let Some(row) = sample.iter().find(has_fraction)
             {
@@ -157,11 +169,14 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn check_total(&self, last: &Row) -> Result<(), String> {
-        let first = last.cell(0).trim_end_matches(':').to_lowercase();
-        let is_alone = self.layout.sample.iter().filter(|r| r.cell(0) == last.cell(0)).count() < 2;
-        if TOTALS.contains(&first.as_str()) && is_alone {
-            return Err(last.fault("this row sums up the others; delete it, or rename it"));
+    fn check_total(&self, last: &Row, values: &[f64]) -> Result<(), String> {
+        let sample = &self.layout.sample;
+        let is_label = |(column, cell)| {
+            is_total_label(cell) && sample.iter().filter(|row| row.cell(column) == cell).count() < 2
+        };
+        if last.cells().enumerate().any(is_label) || ends_with_sums(values, self.chosen.len()) {
+            return Err(last
+                .fault("this row sums up the others; delete it, or move it up if it is a point"));
         }
         Ok(())
     }

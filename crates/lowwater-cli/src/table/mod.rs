@@ -10,6 +10,7 @@ pub use real::{DecimalMark, parse_real};
 pub use rows::Rows;
 pub use write::TableWriter;
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 use csv::StringRecord;
@@ -19,6 +20,25 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 pub const MOST_TITLE_ROWS: usize = 50;
 /// Text with this many numbers between delimiters is taken for a row.
 const ROW_NUMBERS: usize = 3;
+
+/// With this many rows above it, a row of their sums is a total, whatever it is called.
+pub const LEAST_TOTALLED_ROWS: usize = 4;
+
+/// Text is UTF-8, UTF-16 with a byte-order mark, or else Windows-1252, as Excel's plain CSV is.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| encoding_rs::WINDOWS_1252.decode(bytes).0, Cow::from)
+}
+
+/// Whether a cell is what a spreadsheet calls its last row.
+pub fn is_total_label(cell: &str) -> bool {
+    let label = cell.trim_end_matches([':', 's', 'S']).to_lowercase();
+    ["total", "grand total", "sum", "mean", "average"].contains(&label.as_str())
+}
+
+/// A cell as a message shows it.
+pub fn quoted(cell: &str) -> String {
+    format!("\"{cell:.60}{}\"", if cell.chars().count() > 60 { "…" } else { "" })
+}
 
 /// A header, and the rows beneath it, read one at a time.
 pub struct Table<'a> {

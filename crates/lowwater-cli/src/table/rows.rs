@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 
-use csv::{ErrorKind, ReaderBuilder, StringRecord};
+use csv::{ByteRecord, ReaderBuilder};
 
-use super::Row;
+use super::{Row, decode};
 
 /// Reads the rows that are not blank. A space as delimiter stands for any run of spaces.
 pub struct Rows<R> {
@@ -13,11 +13,11 @@ pub struct Rows<R> {
     /// How many rows of empty cells the last read passed over. Empty lines are no rows.
     pub passed_over: usize,
     reader: csv::Reader<LineStarts<R>>,
-    spaced: StringRecord,
+    raw: ByteRecord,
 }
 
 impl<R: Read> Rows<R> {
-    /// `text` is UTF-8.
+    /// `text` is UTF-8 or Windows-1252.
     pub fn new(text: R, delimiter: u8) -> Self {
         let lines = LineStarts { text, starts: VecDeque::new(), offset: 0, line: 1, last: b'\n' };
         let mut builder = ReaderBuilder::new();
@@ -26,7 +26,7 @@ impl<R: Read> Rows<R> {
             delimiter,
             passed_over: 0,
             reader: builder.from_reader(lines),
-            spaced: StringRecord::new(),
+            raw: ByteRecord::new(),
         }
     }
 
@@ -35,23 +35,17 @@ impl<R: Read> Rows<R> {
         self.passed_over = 0;
         loop {
             let start = self.reader.position().byte();
-            let read = self.reader.read_record(&mut row.cells);
+            let has_row =
+                self.reader.read_byte_record(&mut self.raw).map_err(|it| it.to_string())?;
             row.line = self.reader.get_mut().line_from(start);
-            let has_row = read.map_err(|error| match error.kind() {
-                ErrorKind::Utf8 { .. } => {
-                    format!("not UTF-8 text at line {}; save it as UTF-8", row.line)
-                }
-                _ => error.to_string(),
-            })?;
-            if self.delimiter == b' ' {
-                self.spaced.clear();
-                self.spaced.extend(row.cells.iter().filter(|cell| !cell.is_empty()));
-                std::mem::swap(&mut self.spaced, &mut row.cells);
-            }
+            let cells = self.raw.iter().filter(|cell| self.delimiter != b' ' || !cell.is_empty());
+            row.cells.clear();
+            cells.for_each(|cell| row.cells.push_field(&decode(cell)));
             if !has_row || row.cells.iter().any(|cell| !cell.trim().is_empty()) {
                 return Ok(has_row);
             }
-            self.passed_over += 1;
+            // A line of spaces is an empty line, but `""` is a row of one empty cell.
+            self.passed_over += usize::from(row.width() > 1 || row.cells.get(0) == Some(""));
         }
     }
 }

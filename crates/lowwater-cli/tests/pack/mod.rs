@@ -80,9 +80,34 @@ fn unnamed_columns_and_notes_of_several_lines_are_copied() {
 }
 
 #[test]
-fn another_encoding_is_refused_with_its_line() {
-    let (answer, _) = pack(2, [PLAIN.as_bytes(), b"caf\xe9,0,1,1\n"].concat(), "");
-    assert_eq!(answer["error"], "in.csv: not UTF-8 text at line 5; save it as UTF-8");
+fn excel_on_windows_keeps_its_accents() {
+    let written = pack(0, b"id,lower,upper,size\ncaf\xe9\x80,0,1,1\n", "").1.unwrap();
+    assert!(written.contains("café€,"), "{written}");
+}
+
+#[test]
+fn a_column_that_looks_like_a_constraint_is_obeyed_or_refused() {
+    let table = |name: &str| format!("id,lower,upper,size,{name}\na,0,2,3,4\nb,0,2,3,4\n");
+    assert_eq!(pack(0, table("Align"), "").0["height_bytes"], 7);
+    for name in ["alignment (bytes)", "byte_align", "Offsets", "pool_name", "gap"] {
+        assert!(pack(2, table(name), "").0["error"].as_str().unwrap().contains("may mean"));
+    }
+    assert_eq!(pack(0, table("pooling"), "").0["copied_columns"], json!(["pooling"]));
+}
+
+#[cfg(unix)]
+#[test]
+fn standard_output_is_added_to_and_never_replaced() {
+    let folder = Folder::new();
+    folder.write("in.csv", PLAIN);
+    for (appends, kept) in [(true, "earlier\n"), (false, "")] {
+        folder.write("log", kept);
+        let log =
+            std::fs::File::options().write(true).append(appends).open(folder.0.path().join("log"));
+        let mut command = folder.command("pack in.csv -o /dev/stdout");
+        assert!(command.stdout(log.unwrap()).status().unwrap().success());
+        assert!(folder.read("log").starts_with(&format!("{kept}{PACKED}in.csv: 3 buffers")));
+    }
 }
 
 #[test]
@@ -140,6 +165,7 @@ fn bad_tables_are_refused_with_their_place() {
         (row("x,0,1,1.024 B"), "line 6: size \"1.024 B\" could be a fraction"),
         (row("x,0,1,1.05E+06 B"), "line 6: size \"1.05E+06 B\" has an exponent"),
         (format!("{PLAIN}Total,3,21,4096\n"), "line 5: this row adds up the others"),
+        (format!("{PLAIN}b,1,2,4\nSumme,4,23,4100\n"), "line 6: this row adds up the others"),
         (row("Total,,,4096"), "line 6: lower is empty"),
         ("id,lower,upper,size,gaps\nx,0,9,4,2:5\n".into(), "line 2: gaps \"2:5\" is not a list"),
         (
