@@ -14,7 +14,8 @@ import torch, torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 rank = int(sys.argv[1])
-dist.init_process_group("gloo", init_method=Path("store").absolute().as_uri(), rank=rank, world_size=2)
+store = Path("store").absolute().as_uri()
+dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
 for _ in range(3):
     dist.all_reduce(torch.ones(4))
 sent = torch.ones([3, 5][rank])

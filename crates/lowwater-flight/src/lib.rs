@@ -24,6 +24,7 @@ mod meetings;
 mod messages;
 mod naming;
 mod numbering;
+mod pickle;
 mod stall;
 
 use std::path::PathBuf;
