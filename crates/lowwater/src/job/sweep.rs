@@ -19,9 +19,6 @@ const GAPS: u64 = 10;
 /// The least peak, and a plan at each budget.
 const SEARCHES: usize = GAPS as usize + 2;
 
-/// A search that starts from the plan for the budget below has less to find.
-const SEEDED_EFFORT: f64 = 0.3;
-
 /// A budget that fits, and the checked plan found for it. Each figure is the largest rank's.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Point {
@@ -183,8 +180,7 @@ fn fit_peak(
     seed: Option<&[OpId]>,
     options: &Options,
 ) -> Result<Fitting, SweepError> {
-    let limits = options.limits.scaled(seed.map_or(1.0, |_| SEEDED_EFFORT));
-    let outcome = match plan(graph, &Options { known: seed, limits, ..*options }) {
+    let outcome = match plan(graph, &Options { known: seed, ..*options }) {
         Err(PlanError::CannotFit(short) | PlanError::NoFitFound(short)) => short.least,
         outcome => outcome?,
     };

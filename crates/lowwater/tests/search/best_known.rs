@@ -8,9 +8,6 @@ use lowwater::format::graph_from_json;
 use crate::shared::shared_data;
 use crate::try_plan;
 
-/// A quarter of the default keeps the test quick, and only makes it harder.
-const EFFORT: f64 = 0.25;
-
 #[test]
 fn real_models_cost_no_more_than_the_best_known() {
     let Some(folder) = shared_data("graphs") else { return };
@@ -22,7 +19,7 @@ fn real_models_cost_no_more_than_the_best_known() {
         let graph = graph_from_json(&text).unwrap();
         for row in rows.as_array().unwrap() {
             let budget = row["budget_bytes"].as_u64().unwrap();
-            let outcome = try_plan(&graph, Goal::Budget(budget), EFFORT).unwrap();
+            let outcome = try_plan(&graph, Goal::Budget(budget), 1.0).unwrap();
             let ratio = outcome.added_cost / row["added_cost"].as_f64().unwrap();
             assert!(ratio <= 1.02, "{name} at {budget} bytes costs {ratio} times the best known");
             let share = outcome.added_cost_bound / outcome.added_cost;
@@ -30,5 +27,5 @@ fn real_models_cost_no_more_than_the_best_known() {
             ratios.push(ratio);
         }
     }
-    assert!(ratios.iter().sum::<f64>() < 0.98 * ratios.len() as f64, "{ratios:?}");
+    assert!(ratios.iter().sum::<f64>() <= 0.97 * ratios.len() as f64, "{ratios:?}");
 }

@@ -46,7 +46,7 @@ impl Search<'_> {
         seeds.retain(|seed| seed.peak <= best.peak);
         let spent = (self.watch.spent() - start) / CHAINS as u64;
         let work = self.work.chain.saturating_sub(spent).max(self.work.chain / 5);
-        let (cheapest, bound) = self.cheapest(&seeds, best.peak, work);
+        let (cheapest, bound) = self.cheapest(&seeds, best.peak, work, ROUNDS);
         // The cheapest may have more FLOPs than the aim allows.
         let best = aim.better(best, cheapest);
         self.found(&best, bound, best.peak <= self.least_possible().0)

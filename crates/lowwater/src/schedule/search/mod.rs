@@ -20,6 +20,8 @@ use crate::work::random::Random;
 /// Fixed, so that the plan does not depend on the number of cores.
 const CHAINS: usize = 2;
 const ROUNDS: u64 = 3;
+/// A round recovers from full heat if it has this much work for each unit of the problem's size.
+const FULL_HEAT_WORK: u64 = 20_000;
 
 /// A schedule, and what is known about it.
 pub(crate) struct Found {
@@ -34,8 +36,10 @@ pub(crate) struct Found {
 struct Work {
     /// For one greedy pass, or one set of cuts.
     pass: u64,
-    /// For all the annealing on one chain.
+    /// For all the annealing on one chain, where it must lower the peak.
     chain: u64,
+    /// The same where a budget is met. Seeds are then near the best, and a first step is waiting.
+    polish: u64,
     /// For all the greedy passes on the way down to a least peak.
     descent: u64,
     /// How many seeds come from cuts.
@@ -45,12 +49,15 @@ struct Work {
 impl Work {
     fn new(problem: &Problem, effort: f64) -> Self {
         let size = problem.size;
-        // Quadratic while that is milliseconds, then a second or two, then linear up to a cap.
-        let small = size.saturating_mul(size * 300).min(160_000_000);
-        let chain = small.max((size * 3000).min(600_000_000));
+        // Quadratic while that is milliseconds, then level, then linear up to a cap.
+        let annealing = |plateau: u64, slope: u64| {
+            let small = size.saturating_mul(size * 300).min(plateau);
+            (small.max((size * slope).min(600_000_000)) as f64 * effort) as u64
+        };
         Self {
             pass: (size * 6000).min(2_000_000_000),
-            chain: (chain as f64 * effort) as u64,
+            chain: annealing(160_000_000, 3000),
+            polish: annealing(16_000_000, 1500),
             descent: (size * 25_000).min(800_000_000).max((size * 3000).min(2_500_000_000)),
             cuts: match size {
                 ..20_000 => 4,
@@ -103,11 +110,11 @@ impl<'a> Search<'a> {
         let fenced = known.map(|schedule| self.problem.with_fences(schedule));
         let starts: Vec<_> = fenced.as_deref().into_iter().chain([self.checkpointed()]).collect();
         let mut seeds = self.seeds(&starts, budget, i128::MAX);
-        let mut work = self.work.chain;
+        self.watch.expect(self.work.polish.saturating_mul(CHAINS as u64));
         if seeds[0].peak > budget {
-            seeds =
-                vec![self.improve(&seeds, Aim::Cost { budget, enough: i128::MAX }, work / 8, 1)];
-            work -= work / 8;
+            self.watch.expect(self.work.chain.saturating_mul(CHAINS as u64));
+            let aim = Aim::Cost { budget, enough: i128::MAX };
+            seeds = vec![self.improve(&seeds, aim, self.work.chain / 8, 1)];
         }
         if seeds[0].peak > budget {
             // This is the very search that names the least budget, so that budget always works.
@@ -117,9 +124,10 @@ impl<'a> Search<'a> {
             }
             let order = self.problem.with_fences(&least.schedule);
             seeds = vec![self.finish_greedily(&order, budget, i128::MAX)];
-            work = self.work.chain / 8;
         }
-        let (best, bound) = self.cheapest(&seeds, budget, work);
+        // Little work goes further in one hot round than in several cool ones.
+        let rounds = (self.work.polish / self.problem.size / FULL_HEAT_WORK).clamp(1, ROUNDS);
+        let (best, bound) = self.cheapest(&seeds, budget, self.work.polish, rounds);
         self.found(&best, bound, true)
     }
 
@@ -136,10 +144,16 @@ impl<'a> Search<'a> {
     }
 
     /// Lowers the cost of `seeds`, the first of which is within `budget`. Also returns its bound.
-    fn cheapest(&self, seeds: &[Candidate], budget: i64, work: u64) -> (Candidate, i128) {
+    fn cheapest(
+        &self,
+        seeds: &[Candidate],
+        budget: i64,
+        work: u64,
+        rounds: u64,
+    ) -> (Candidate, i128) {
         let bound = self.least_cost(&seeds[0], budget);
         let aim = Aim::Cost { budget, enough: bound + bound / i128::from(CLOSE_ENOUGH) };
-        let best = self.improve(seeds, aim, work, ROUNDS);
+        let best = self.improve(seeds, aim, work, rounds);
         (self.finish_greedily(&best.order, budget, i128::MAX), bound)
     }
 
@@ -149,7 +163,7 @@ impl<'a> Search<'a> {
         let mut best = seeds[0].clone();
         let (work, size) = (work / rounds, self.problem.size as f64);
         // With few moves for each operator, heat only wrecks the seed.
-        let mut heat = (work as f64 / size / 20_000.0).clamp(0.2, 1.0);
+        let mut heat = (work as f64 / size / FULL_HEAT_WORK as f64).clamp(0.2, 1.0);
         // A small graph recovers from anything, so there the second chain roams far.
         let second_heat = (2000.0 / size).clamp(0.5, 60.0);
         for round in 0..rounds {
