@@ -14,7 +14,6 @@ mod input;
 mod models;
 mod npy;
 mod output_file;
-mod plot;
 mod point_file;
 mod progress;
 mod report;

@@ -16,6 +16,7 @@ mod error;
 mod hdbscan;
 mod metric;
 mod options;
+pub mod plot;
 mod points;
 mod spanning;
 

@@ -7,8 +7,7 @@ use lowwater::arena::{Buffer, Gap, Pool, Problem};
 use super::BufferTable;
 use super::columns::{Columns, Field};
 use crate::table::{
-    LEAST_TOTALLED_ROWS, MOST_TITLE_ROWS, Row, Table, is_total_label, parse_integer, parse_size,
-    quoted,
+    MOST_TITLE_ROWS, Row, Table, ends_with_sums, is_total_label, parse_integer, parse_size, quoted,
 };
 
 const MOST_BUFFERS: usize = 1_000_000;
@@ -51,14 +50,11 @@ impl BufferTable {
 
 fn ends_with_total(buffers: &[Buffer]) -> bool {
     let [others @ .., last] = buffers else { return false };
-    let is_sum = |of: fn(&Buffer) -> i128| others.iter().map(of).sum::<i128>() == of(last);
     // A concatenation is as large as its parts, so the size alone shows nothing.
-    let are_times_summed = others.len() >= LEAST_TOTALLED_ROWS
-        && is_sum(|it| it.lifespan.start.into())
-        && is_sum(|it| it.lifespan.end.into());
-    others.len() > 1
-        && is_sum(|it| it.size.into())
-        && (is_total_label(&last.name) || are_times_summed)
+    let is_sum = others.iter().map(|it| u128::from(it.size)).sum::<u128>() == last.size.into();
+    let row = |it: &Buffer| [it.lifespan.start as f64, it.lifespan.end as f64, it.size as f64];
+    let are_all_sums = || ends_with_sums(&Vec::from_iter(buffers.iter().flat_map(row)), 3);
+    others.len() > 1 && is_sum && (is_total_label(&last.name) || are_all_sums())
 }
 
 struct Cells<'a> {

@@ -1,5 +1,7 @@
 //! From buffers and their offsets to text.
 
+use std::io::{self, Write};
+
 use lowwater::arena::{Gap, Solution};
 
 use super::BufferTable;
@@ -7,8 +9,8 @@ use super::columns::Field;
 use crate::table::TableWriter;
 
 impl BufferTable {
-    /// The rows in the order that they were read, with exclusive ends and with `offset` last.
-    pub fn with_offsets(&self, solution: &Solution) -> Vec<u8> {
+    /// Writes the rows in the order that they were read, with exclusive ends and with `offset` last.
+    pub fn write(&self, solution: &Solution, out: impl Write) -> io::Result<()> {
         let has_pools = self.problem.pools.iter().any(|pool| !pool.name.is_empty());
         let is_written = |&field: &Field| match field {
             Field::Offset => false,
@@ -16,9 +18,9 @@ impl BufferTable {
             _ => self.columns.find(field).is_some(),
         };
         let fields: Vec<_> = Field::ALL.into_iter().filter(is_written).collect();
-        let mut writer = TableWriter::default();
+        let mut writer = TableWriter::new(out);
         let names = fields.iter().map(|field| field.names()[0]);
-        writer.row(names.chain(self.other_columns()).chain([Field::Offset.names()[0]]));
+        writer.end_row(names.chain(self.other_columns()).chain([Field::Offset.names()[0]]))?;
         for (index, others) in self.other_cells.iter().enumerate() {
             let cell = |&field: &Field| self.cell(solution, index, field);
             let mut filled = others.iter().cloned().peekable();
@@ -26,9 +28,9 @@ impl BufferTable {
                 self.columns.others.keys().map(|&position| {
                     filled.next_if(|&(at, _)| at == position).unwrap_or_default().1
                 });
-            writer.row(fields.iter().map(cell).chain(others).chain([cell(&Field::Offset)]));
+            writer.end_row(fields.iter().map(cell).chain(others).chain([cell(&Field::Offset)]))?;
         }
-        writer.finish()
+        writer.flush()
     }
 
     fn cell(&self, solution: &Solution, index: usize, field: Field) -> String {

@@ -4,12 +4,11 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use lowwater_cluster::{Clustering, INFINITE, MISSING, NOISE, Selection, Settings, hdbscan};
+use lowwater_cluster::{Clustering, INFINITE, MISSING, NOISE, Selection, Settings, hdbscan, plot};
 
 use super::points::PointArguments;
 use crate::answer::{Answer, BadInput, percent};
 use crate::flags::parse_count;
-use crate::plot;
 use crate::point_file::{Coordinates, Ids, NotFinite, list};
 use crate::table::TableWriter;
 
@@ -81,7 +80,10 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     if let Some(table) = &outputs.table {
         table.write_with(|out| write_labels(out, &found, file.ids.as_ref()))?;
     }
-    outputs.draw(|| plot::clusters(&file, &found))?;
+    outputs.draw(|| match &file.coordinates {
+        Coordinates::Single(values) => plot::clusters(values, &file.columns, &found),
+        Coordinates::Double(values) => plot::clusters(values, &file.columns, &found),
+    })?;
     answer.field("k", k.1);
     describe(&mut answer, &found);
     Ok(answer)

@@ -4,12 +4,11 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use lowwater_cluster::{Edge, Points, spanning_tree};
+use lowwater_cluster::{Edge, Points, plot, spanning_tree};
 
 use super::points::PointArguments;
 use crate::answer::{Answer, BadInput};
 use crate::flags::parse_count;
-use crate::plot;
 use crate::point_file::{Coordinates, NotFinite, PointFile};
 use crate::table::TableWriter;
 
@@ -38,7 +37,10 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     if let Some(table) = &outputs.table {
         table.write_with(|out| write_edges(out, &edges, &file))?;
     }
-    outputs.draw(|| plot::tree(&file, &edges))?;
+    outputs.draw(|| match &file.coordinates {
+        Coordinates::Single(values) => plot::tree(values, &file.columns, &edges),
+        Coordinates::Double(values) => plot::tree(values, &file.columns, &edges),
+    })?;
 
     let weight = edges.iter().fold(0.0, |sum, edge| sum + edge.weight);
     let heaviest = edges.last().map(|edge| edge.weight);

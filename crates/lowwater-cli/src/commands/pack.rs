@@ -72,7 +72,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let error = match arguments.solve(&table) {
         Ok(solution) => {
             describe(&mut answer, &table.problem.pools, &solution);
-            output.map(|output| output.write(&table.with_offsets(&solution))).transpose()?;
+            output
+                .map(|output| output.write_with(|out| table.write(&solution, out)))
+                .transpose()?;
             return Ok(answer);
         }
         Err(error) => error,

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use lowwater_cluster::plot::Drawing;
 use lowwater_cluster::{Device, Error, Metric, Options};
 
 use crate::answer::{Answer, BadInput, counted};
 use crate::flags::Threads;
 use crate::output_file::OutputFile;
-use crate::plot::Drawing;
 use crate::point_file::{NotFinite, PointFile, ReadOptions, list};
 use crate::progress::Progress;
 

@@ -1,16 +1,13 @@
-//! Refuses numbers that may be no coordinates: an id, a class or a total would outweigh the rest.
+//! Refuses numbers that may be no coordinates: an id or a class would outweigh the rest.
 
 use std::collections::HashSet;
 
 use super::cells::TELLING_ROWS;
 use super::columns::{Names, Role};
 use super::layout::SAMPLE_ROWS;
-use crate::table::LEAST_TOTALLED_ROWS;
 
 /// Fewer rows than this do not show that a column counts them.
 const COUNTED_ROWS: usize = 3;
-/// A total may differ from the sum of the rounded numbers above it by this share.
-const TOTAL_TOLERANCE: f64 = 1e-3;
 
 /// What one column's first values are like.
 struct Column {
@@ -85,21 +82,4 @@ pub fn check_whole_numbers(values: &[f64], names: &Names, chosen: &[usize]) -> R
         ));
     }
     Ok(())
-}
-
-/// Whether each number in the last row of `values` is the sum of those above it.
-pub fn ends_with_sums(values: &[f64], width: usize) -> bool {
-    let (above, last) = values.split_at(values.len() - width);
-    let mut is_no_accident = false;
-    for (at, &total) in last.iter().enumerate().filter(|(_, total)| total.is_finite()) {
-        let column = above.iter().skip(at).step_by(width).filter(|value| value.is_finite());
-        let (sum, largest) =
-            column.fold((0.0, 0.0), |(sum, most), it| (sum + it, it.abs().max(most)));
-        if (total - sum).abs() > TOTAL_TOLERANCE * total.abs() {
-            return false;
-        }
-        // Small whole numbers of both signs often add up to another of them.
-        is_no_accident |= total.abs() > largest || total.fract() != 0.0;
-    }
-    is_no_accident && above.len() >= LEAST_TOTALLED_ROWS * width
 }

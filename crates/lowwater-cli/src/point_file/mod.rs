@@ -103,14 +103,6 @@ impl PointFile {
     pub fn row_of(&self, point: usize) -> usize {
         point + self.empty_rows.partition_point(|&before| before <= point)
     }
-
-    /// One row's coordinates.
-    pub fn row(&self, row: usize) -> impl Iterator<Item = f64> {
-        (row * self.dimensions()..(row + 1) * self.dimensions()).map(|at| match &self.coordinates {
-            Coordinates::Single(values) => values[at].into(),
-            Coordinates::Double(values) => values[at],
-        })
-    }
 }
 
 /// Many short texts in one string.

@@ -6,11 +6,11 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::cells::{Kind, ROUNDED, is_missing, is_rounded, is_spoilt_number};
 use super::columns::{Names, Role};
-use super::doubts::{check_whole_numbers, ends_with_sums};
+use super::doubts::check_whole_numbers;
 use super::layout::Layout;
 use super::{Coordinates, Ids, NotFinite, PointFile, ReadOptions};
 use crate::answer::counted;
-use crate::table::{DecimalMark, Row, Rows, is_total_label, parse_real, quoted};
+use crate::table::{DecimalMark, Row, Rows, ends_with_sums, is_total_label, parse_real, quoted};
 
 /// The layout is judged by this much text and then this many lines, since rows may be very long.
 const SAMPLE_BYTES: u64 = 1 << 18;

@@ -1,7 +1,7 @@
 //! Whole numbers as spreadsheets write them.
 
 /// Marks that can only group thousands.
-pub(super) const GROUPERS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
+const GROUPERS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\'', '’', '_'];
 const NOT_WHOLE: &str = "is not a whole number";
 
 /// Reads `1024`, `1024.0`, `1.024e3`, `1 024` or `1,048,576`. The error says what else `text` is.
@@ -9,10 +9,7 @@ const NOT_WHOLE: &str = "is not a whole number";
 /// `1.024` and `1,024` have two readings, and are refused unless the file is known to use a decimal
 /// point: then the comma groups.
 pub fn parse_integer(text: &str, has_decimal_point: bool) -> Result<i64, &'static str> {
-    let (is_negative, number) = match text.strip_prefix(['-', '−']) {
-        Some(rest) => (true, rest),
-        None => (false, text.strip_prefix('+').unwrap_or(text)),
-    };
+    let (is_negative, number) = without_sign(text);
     let digits = match number.split_once(['e', 'E']) {
         Some((mantissa, exponent)) => without_exponent(mantissa, exponent)?,
         None => without_marks(number, has_decimal_point)?,
@@ -38,21 +35,26 @@ pub fn parse_size(text: &str, has_decimal_point: bool) -> Result<u64, &'static s
     bytes.try_into().map_err(|_| "is too large")
 }
 
+/// Whether `text` is negative, and what follows its sign.
+pub(super) fn without_sign(text: &str) -> (bool, &str) {
+    let unsigned = || (false, text.strip_prefix('+').unwrap_or(text));
+    text.strip_prefix(['-', '−']).map_or_else(unsigned, |rest| (true, rest))
+}
+
+/// The digits of `1024`, or the groups of `1,024` or `1 024`.
+pub(super) fn digit_groups(whole: &str) -> Option<Vec<&str>> {
+    let mark = whole.chars().find(|c| GROUPERS.contains(c) || ",.".contains(*c));
+    let groups: Vec<_> = whole.split(mark.unwrap_or(',')).collect();
+    let is_grouped = groups[0].len() <= 3 && groups[1..].iter().all(|group| group.len() == 3);
+    (groups.iter().all(|it| is_digits(it)) && (is_grouped || mark.is_none())).then_some(groups)
+}
+
 fn without_marks(number: &str, has_decimal_point: bool) -> Result<String, &'static str> {
     let whole = match number.rsplit_once(['.', ',']) {
         Some((whole, zeros)) if zeros.len() != 3 && zeros.bytes().all(|b| b == b'0') => whole,
         _ => number,
     };
-    let groups: Vec<&str> = match whole.chars().find(|c| !c.is_ascii_digit()) {
-        Some(mark) if GROUPERS.contains(&mark) || mark == ',' || mark == '.' => {
-            whole.split(mark).collect()
-        }
-        _ => vec![whole],
-    };
-    let is_grouped = groups[0].len() <= 3 && groups[1..].iter().all(|group| group.len() == 3);
-    if !groups.iter().all(|group| is_digits(group)) || (groups.len() > 1 && !is_grouped) {
-        return Err(NOT_WHOLE);
-    }
+    let groups = digit_groups(whole).ok_or(NOT_WHOLE)?;
     let may_be_fraction = whole.contains('.') || (whole.contains(',') && !has_decimal_point);
     if groups.len() == 2 && whole == number && may_be_fraction {
         return Err("could be a fraction or thousands; write only digits");

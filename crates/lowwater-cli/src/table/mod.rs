@@ -3,11 +3,13 @@
 mod integer;
 mod real;
 mod rows;
+mod totals;
 mod write;
 
 pub use integer::{parse_integer, parse_size};
 pub use real::{DecimalMark, parse_real};
 pub use rows::Rows;
+pub use totals::{ends_with_sums, is_total_label};
 pub use write::TableWriter;
 
 use std::borrow::Cow;
@@ -21,18 +23,9 @@ pub const MOST_TITLE_ROWS: usize = 50;
 /// Text with this many numbers between delimiters is taken for a row.
 const ROW_NUMBERS: usize = 3;
 
-/// With this many rows above it, a row of their sums is a total, whatever it is called.
-pub const LEAST_TOTALLED_ROWS: usize = 4;
-
 /// Text is UTF-8, UTF-16 with a byte-order mark, or else Windows-1252, as Excel's plain CSV is.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     str::from_utf8(bytes).map_or_else(|_| encoding_rs::WINDOWS_1252.decode(bytes).0, Cow::from)
-}
-
-/// Whether a cell is what a spreadsheet calls its last row.
-pub fn is_total_label(cell: &str) -> bool {
-    let label = cell.trim_end_matches([':', 's', 'S']).to_lowercase();
-    ["total", "grand total", "sum", "mean", "average"].contains(&label.as_str())
 }
 
 /// A cell as a message shows it.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
 
 /// Writes rows with commas and line feeds.
-pub struct TableWriter<W: Write = Vec<u8>>(csv::Writer<W>);
+pub struct TableWriter<W: Write>(csv::Writer<W>);
 
 impl<W: Write> TableWriter<W> {
     /// Writes to `file`.
@@ -41,24 +41,6 @@ impl<W: Write> TableWriter<W> {
     /// Writes what is still buffered.
     pub fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
-    }
-}
-
-impl Default for TableWriter {
-    fn default() -> Self {
-        Self::new(Vec::new())
-    }
-}
-
-impl TableWriter {
-    /// Adds a row of text to a file in memory.
-    pub fn row(&mut self, cells: impl IntoIterator<Item = impl AsRef<str>>) {
-        self.end_row(cells).expect("writing to memory cannot fail");
-    }
-
-    /// The file's bytes.
-    pub fn finish(self) -> Vec<u8> {
-        self.0.into_inner().expect("writing to memory cannot fail")
     }
 }
 

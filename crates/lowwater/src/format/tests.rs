@@ -26,6 +26,22 @@ fn writing_loses_no_field() {
 }
 
 #[test]
+fn files_that_earlier_builds_wrote_open_whole() {
+    let value = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+    for build in ["d66c402", "b119998"] {
+        let read =
+            |name| std::fs::read_to_string(format!("tests/fixtures/written-by-{build}/{name}"));
+        let [graph_text, plan_text] = ["graph.json", "plan.json"].map(|name| read(name).unwrap());
+        let (graph, plan) =
+            (graph_from_json(&graph_text).unwrap(), plan_from_json(&plan_text).unwrap());
+        assert_eq!(value(&graph_to_json(&graph)), value(&graph_text));
+        assert_eq!(value(&plan_to_json(&plan)), value(&plan_text));
+        let proof = check(&graph, &plan.ranks[0]).unwrap();
+        assert_eq!((proof.repeats, proof.pool_bytes.unwrap().len()), (2, 2), "{build}");
+    }
+}
+
+#[test]
 fn the_examples_in_the_docs_open_and_check() {
     let page = include_str!("../../../../docs/formats.md");
     let mut examples = page.split("```json").skip(1).map(|rest| rest.split("```").next().unwrap());

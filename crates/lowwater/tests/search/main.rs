@@ -3,6 +3,7 @@
 mod best_known;
 mod goals;
 mod graphs;
+mod layers;
 mod oracle;
 mod properties;
 #[path = "../shared/mod.rs"]

@@ -3,31 +3,51 @@
 use std::ops::Range;
 
 use super::svg::{Axis, SIDE, round_numbers};
-use crate::point_file::PointFile;
 
 /// The directions and the view are judged by about this many coordinates, of evenly spread rows.
 const SAMPLE_VALUES: usize = 1 << 20;
 const LEAST_SAMPLE_ROWS: usize = 500;
 const POWER_ITERATIONS: usize = 40;
 
+/// Coordinates of either precision, row after row.
+pub struct Table<'a> {
+    pub value: &'a dyn Fn(usize) -> f64,
+    pub len: usize,
+    pub columns: &'a [String],
+}
+
+impl Table<'_> {
+    pub fn count(&self) -> usize {
+        self.len / self.dimensions()
+    }
+
+    fn dimensions(&self) -> usize {
+        self.columns.len()
+    }
+
+    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
+        (row * self.dimensions()..(row + 1) * self.dimensions()).map(self.value)
+    }
+}
+
 /// One dimension goes against the row, two stay, and more give their two principal components.
 pub struct Projection<'a> {
-    file: &'a PointFile,
+    table: &'a Table<'a>,
     /// The mean and the two directions, above two dimensions.
     principal: Option<(Vec<f64>, [Vec<f64>; 2])>,
     view: [Range<f64>; 2],
 }
 
 impl<'a> Projection<'a> {
-    pub fn new(file: &'a PointFile) -> Self {
-        let principal = (file.dimensions() > 2).then(|| principal_components(file));
-        let mut projection = Self { file, principal, view: [0.0..1.0, 0.0..1.0] };
+    pub fn new(table: &'a Table<'a>) -> Self {
+        let principal = (table.dimensions() > 2).then(|| principal_components(table));
+        let mut projection = Self { table, principal, view: [0.0..1.0, 0.0..1.0] };
         let mut extents = [0, 1].map(|axis| {
-            let values = (0..file.count()).map(|row| projection.plane(row)[axis]);
+            let values = (0..table.count()).map(|row| projection.plane(row)[axis]);
             extent(values.filter(|value| value.is_finite()).collect())
         });
         // Distances must look alike in both directions.
-        if file.dimensions() > 1 {
+        if table.dimensions() > 1 {
             let radius = extents[0].1.max(extents[1].1);
             extents = extents.map(|(centre, _)| (centre, radius));
         }
@@ -39,7 +59,7 @@ impl<'a> Projection<'a> {
     }
 
     pub fn count(&self) -> usize {
-        self.file.count()
+        self.table.count()
     }
 
     /// Where a row is drawn. It may be outside the panel, or NaN.
@@ -49,7 +69,7 @@ impl<'a> Projection<'a> {
     }
 
     pub fn axes(&self) -> [Axis; 2] {
-        let mut names = match &self.file.columns[..] {
+        let mut names = match self.table.columns {
             [x] => [name(x), "row".into()],
             [x, y] => [name(x), name(y)],
             all => {
@@ -79,10 +99,10 @@ impl<'a> Projection<'a> {
 
     fn plane(&self, row: usize) -> [f64; 2] {
         let Some((mean, directions)) = &self.principal else {
-            let mut values = self.file.row(row);
+            let mut values = self.table.row(row);
             return [(); 2].map(|()| values.next().unwrap_or(row as f64));
         };
-        let offsets = || self.file.row(row).zip(mean).map(|(value, mean)| value - mean);
+        let offsets = || self.table.row(row).zip(mean).map(|(value, mean)| value - mean);
         directions.each_ref().map(|direction| offsets().zip(direction).map(|(a, b)| a * b).sum())
     }
 }
@@ -108,12 +128,12 @@ fn extent(mut values: Vec<f64>) -> (f64, f64) {
     (low / 2.0 + high / 2.0, high / 2.0 - low / 2.0)
 }
 
-fn principal_components(file: &PointFile) -> (Vec<f64>, [Vec<f64>; 2]) {
-    let (count, dimensions) = (file.count(), file.dimensions());
+fn principal_components(table: &Table) -> (Vec<f64>, [Vec<f64>; 2]) {
+    let (count, dimensions) = (table.count(), table.dimensions());
     let step = count.div_ceil((SAMPLE_VALUES / dimensions).max(LEAST_SAMPLE_ROWS));
-    let finite = (0..count).filter(|&row| file.row(row).all(f64::is_finite));
+    let finite = (0..count).filter(|&row| table.row(row).all(f64::is_finite));
     let mut sample: Vec<Vec<f64>> =
-        finite.step_by(step).map(|row| file.row(row).collect()).collect();
+        finite.step_by(step).map(|row| table.row(row).collect()).collect();
     let mut mean = vec![0.0; dimensions];
     sample.iter().for_each(|row| add_scaled(&mut mean, 1.0 / sample.len() as f64, row));
     sample.iter_mut().for_each(|row| add_scaled(row, -1.0, &mean));

@@ -1,7 +1,7 @@
 //! The condensed tree as icicles: each point hangs from the top, down to the distance at which it
 //! leaves, so a cluster is as wide as the points that it still has.
 
-use lowwater_cluster::{Clustering, CondensedTree, NOISE};
+use crate::{Clustering, CondensedTree, NOISE};
 
 use super::svg::{Axis, Drawing, Paths, SIDE, round_numbers, show};
 use super::{Colours, NOISE_COLOUR};

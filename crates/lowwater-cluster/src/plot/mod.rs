@@ -5,18 +5,19 @@ mod projection;
 mod scatter;
 mod svg;
 
-use lowwater_cluster::{Clustering, Edge};
+use crate::{Clustering, Coordinate, Edge};
 
-use self::projection::Projection;
+use self::projection::{Projection, Table};
 pub use self::svg::Drawing;
-use crate::answer::counted;
-use crate::point_file::PointFile;
 
-/// The points by cluster, beside the condensed tree.
-pub fn clusters(file: &PointFile, found: &Clustering) -> Drawing {
+/// The points by cluster, beside the condensed tree. `values` has a row for each point, with a
+/// value for each of the named `columns`.
+pub fn clusters<T: Coordinate>(values: &[T], columns: &[String], found: &Clustering) -> Drawing {
+    let table = &Table { value: &|at| values[at].into(), len: values.len(), columns };
     let (mut drawing, colours) = (Drawing::default(), Colours::new(found));
-    let title = format!("{} in {} points", counted(found.chosen.len(), "cluster"), file.count());
-    let projection = Projection::new(file);
+    let plural = if found.chosen.len() == 1 { "" } else { "s" };
+    let title = format!("{} cluster{plural} in {} points", found.chosen.len(), table.count());
+    let projection = Projection::new(table);
     drawing.panel(&title, projection.axes(), |drawing| {
         scatter::clusters(drawing, &projection, &found.labels, &colours);
     });
@@ -24,10 +25,11 @@ pub fn clusters(file: &PointFile, found: &Clustering) -> Drawing {
     drawing
 }
 
-/// The points and the edges between them.
-pub fn tree(file: &PointFile, edges: &[Edge]) -> Drawing {
-    let (mut drawing, projection) = (Drawing::default(), Projection::new(file));
-    let title = format!("Spanning tree of {} points, the heaviest edges in red", file.count());
+/// The points, given as for [`clusters`], and the edges between them.
+pub fn tree<T: Coordinate>(values: &[T], columns: &[String], edges: &[Edge]) -> Drawing {
+    let table = &Table { value: &|at| values[at].into(), len: values.len(), columns };
+    let (mut drawing, projection) = (Drawing::default(), Projection::new(table));
+    let title = format!("Spanning tree of {} points, the heaviest edges in red", table.count());
     drawing.panel(&title, projection.axes(), |drawing| scatter::tree(drawing, &projection, edges));
     drawing
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use lowwater_cluster::{Edge, NOISE};
+use crate::{Edge, NOISE};
 
 use super::projection::Projection;
 use super::svg::{Drawing, Paths, SIDE};

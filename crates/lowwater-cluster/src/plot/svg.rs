@@ -13,6 +13,7 @@ const TOP: f64 = 44.0;
 const RIGHT: f64 = 24.0;
 const BOTTOM: f64 = 56.0;
 
+/// A finished picture.
 #[derive(Default)]
 pub struct Drawing {
     panels: Vec<Group>,
@@ -42,7 +43,12 @@ impl Paths {
 
 impl Drawing {
     /// Adds a panel, in whose square `content` draws, from 0 to [`SIDE`] rightwards and downwards.
-    pub fn panel(&mut self, title: &str, [x, y]: [Axis; 2], content: impl FnOnce(&mut Self)) {
+    pub(super) fn panel(
+        &mut self,
+        title: &str,
+        [x, y]: [Axis; 2],
+        content: impl FnOnce(&mut Self),
+    ) {
         self.tags.clear();
         content(self);
         let square =
@@ -69,7 +75,7 @@ impl Drawing {
     }
 
     /// Strokes `paths`, whose unit is `unit` pixels, as is that of `width`.
-    pub fn stroke(&mut self, paths: Paths, unit: f64, width: f64, cap: &str) {
+    pub(super) fn stroke(&mut self, paths: Paths, unit: f64, width: f64, cap: &str) {
         for (colour, data) in paths.0 {
             let path = Path::new().set("d", data).set("transform", format!("scale({unit})"));
             let path = path.set("fill", "none").set("stroke", colour).set("stroke-width", width);
@@ -78,7 +84,7 @@ impl Drawing {
     }
 
     /// Writes a cluster's label so that it can be read on any colour, unless it would cover another.
-    pub fn tag(&mut self, [x, y]: [f64; 2], label: usize) {
+    pub(super) fn tag(&mut self, [x, y]: [f64; 2], label: usize) {
         if self.tags.iter().any(|tag| (tag[0] - x).abs() < 18.0 && (tag[1] - y).abs() < 12.0) {
             return;
         }
@@ -91,6 +97,7 @@ impl Drawing {
         self.titles.len() as f64 * (LEFT + SIDE + RIGHT)
     }
 
+    /// The text of an SVG file, which has no scripts.
     pub fn svg(&self) -> String {
         let page = SVG::new()
             .set("viewBox", (0.0, 0.0, self.width(), TOP + SIDE + BOTTOM))
@@ -101,6 +108,7 @@ impl Drawing {
         format!("{}\n", self.panels.iter().cloned().fold(page, SVG::add))
     }
 
+    /// The same as a page.
     pub fn html(&self) -> String {
         format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n{}\n\
