@@ -120,6 +120,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(run, name):
         ("".join(f"{i},{2 * i},7\n" for i in range(20)), "", [[i, 2 * i, 7] for i in range(20)]),
         ("".join(f"{i * i},0.5\n" for i in range(20)), "", [[i * i, 0.5] for i in range(20)]),
         ("".join(f"{a},{b},{c}\n" for a, b, c in GRID), "", GRID),
+        ("".join(f"{a},{b}\n" for a, b in np.ndindex(40, 3)), "", list(np.ndindex(40, 3))),
         ("O3,NO\n1.5,7\n2.5,4\n", "", [[1.5, 7], [2.5, 4]]),
         ("0\n1152921504606846976\n", "", [0, 2.0**60]),
         (npy(np.array([[2**60 + 1, 0], [2**60 + 3, 5]])), "--columns 2", [0, 5]),

@@ -133,13 +133,15 @@ impl Dump {
 
     /// Reads what a time-out writes, as data: a pickle that names a class or a function is refused.
     pub fn from_pickle(bytes: &[u8]) -> Result<Self, Error> {
-        const FORM: &str = "a pickle of plain data";
-        Self::read(crate::pickle::to_json(bytes).map_err(|cause| not_a_dump(FORM, cause))?, FORM)
+        let mut reader = pickled::Deserializer::new(bytes, pickled::DeOptions::new());
+        let dump = Self::read(&mut reader, "a pickle of plain data")?;
+        reader.end().map(|()| dump).map_err(|error| Error(format!("more than one dump: {error}")))
     }
 
     fn read<'a>(reader: impl serde::Deserializer<'a>, form: &str) -> Result<Self, Error> {
-        let mut dump: Self =
-            serde_path_to_error::deserialize(reader).map_err(|it| not_a_dump(form, it))?;
+        let mut dump: Self = serde_path_to_error::deserialize(reader).map_err(|error| {
+            Error(format!("not a whole Flight Recorder dump in {form}: {error}"))
+        })?;
         if dump.version.split('.').next() != Some(MAJOR_VERSION) {
             let found = &dump.version;
             return Err(Error(format!(
@@ -178,8 +180,4 @@ impl Dump {
         let is_over = |entry: &Entry| entry.retired || entry.state == State::Completed;
         has_gap || self.was_off() || has_lost_some && !self.entries.iter().any(is_over)
     }
-}
-
-fn not_a_dump(form: &str, cause: impl std::fmt::Display) -> Error {
-    Error(format!("not a whole Flight Recorder dump in {form}: {cause}"))
 }

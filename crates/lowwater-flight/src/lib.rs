@@ -24,7 +24,6 @@ mod meetings;
 mod messages;
 mod naming;
 mod numbering;
-mod pickle;
 mod stall;
 
 use std::path::PathBuf;

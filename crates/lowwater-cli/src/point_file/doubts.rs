@@ -48,7 +48,8 @@ pub fn check_whole_numbers(values: &[f64], names: &Names, chosen: &[usize]) -> R
     let columns: Vec<_> = (0..width).map(column).collect();
     let count = |test: fn(&Column) -> bool| columns.iter().filter(|it| test(it)).count();
     let (whole, axes) = (count(|it| it.is_whole), count(|it| it.role == Role::Axis));
-    let has_many_values = count(Column::has_few_values) < width;
+    // A narrow grid of whole numbers has one long side.
+    let has_many_values = count(|it| !it.has_few_values()) > usize::from(whole == width);
     let is_short = values.len() < TELLING_ROWS * width;
     let is_typed = is_short && names.header.is_none();
     let is_line = count(|it| it.steps.array_windows().all(|[a, b]| a == b)) == width;
