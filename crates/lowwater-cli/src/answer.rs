@@ -44,6 +44,16 @@ impl BadInput {
     }
 }
 
+/// The fields of a struct, or of a JSON object.
+pub fn fields_of(value: impl serde::Serialize) -> serde_json::Map<String, Value> {
+    if let Value::Object(fields) = json!(value) { fields } else { serde_json::Map::new() }
+}
+
+/// One object with the fields of both.
+pub fn merged(value: impl serde::Serialize, more: Value) -> Value {
+    fields_of(value).into_iter().chain(fields_of(more)).collect()
+}
+
 /// Writes a share such as 0.125 as `12.50%`.
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", share * 100.0)

@@ -6,16 +6,14 @@
 //! ```
 
 mod answer;
-mod backends;
 mod buffer_table;
 mod commands;
+mod draft;
 mod flags;
-mod flight;
 mod input;
 mod models;
 mod npy;
 mod output_file;
-mod plot;
 mod point_file;
 mod progress;
 mod report;
@@ -24,6 +22,7 @@ mod table;
 use std::ffi::OsString;
 
 use clap::Parser;
+pub use draft::clean_up_on_signals;
 pub use output_file::write_file;
 
 /// Plans a neural network into a byte budget, and proves the plan.

@@ -9,7 +9,7 @@ impl Coordinate for f32 {}
 impl Coordinate for f64 {}
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
     impl Sealed for f32 {}
     impl Sealed for f64 {}
 }
@@ -63,6 +63,11 @@ impl<'a, T: Coordinate> Points<'a, T> {
         let further = |a: (usize, f64), b: (usize, f64)| if b.1.abs() > a.1.abs() { b } else { a };
         let (at, value) = values.fold((0, 0.0), further);
         (at / self.dimensions, value)
+    }
+
+    /// All the coordinates, row after row.
+    pub fn coordinates(&self) -> &'a [T] {
+        self.coordinates
     }
 
     /// One point's coordinates.

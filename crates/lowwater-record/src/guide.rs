@@ -30,15 +30,3 @@ pub struct Guide {
     /// For each value, the moment after its last unpacking.
     pub(crate) unpacked_until: IndexVec<ValueId, usize>,
 }
-
-impl Guide {
-    /// The course that it was planned for.
-    pub fn course(&self) -> &Arc<Course> {
-        &self.course
-    }
-
-    /// How many calls it repeats.
-    pub fn repeats(&self) -> usize {
-        self.cues.iter().map(|cue| cue.repeats.len()).sum()
-    }
-}

@@ -4,13 +4,12 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use lowwater_cluster::{Edge, Points, spanning_tree};
+use lowwater_cluster::{Edge, Points, plot, spanning_tree};
 
 use super::points::PointArguments;
 use crate::answer::{Answer, BadInput};
 use crate::flags::parse_count;
-use crate::plot;
-use crate::point_file::{Coordinates, Ids, NotFinite};
+use crate::point_file::{Coordinates, NotFinite, PointFile};
 use crate::table::TableWriter;
 
 #[derive(clap::Args)]
@@ -36,9 +35,12 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     })?;
     let edges = tree.edges;
     if let Some(table) = &outputs.table {
-        table.write_with(|out| write_edges(out, &edges, file.ids.as_ref()))?;
+        table.write_with(|out| write_edges(out, &edges, &file))?;
     }
-    outputs.draw(|| plot::tree(&file, &edges))?;
+    outputs.draw(|| match &file.coordinates {
+        Coordinates::Single(values) => plot::tree(values, &file.columns, &edges),
+        Coordinates::Double(values) => plot::tree(values, &file.columns, &edges),
+    })?;
 
     let weight = edges.iter().fold(0.0, |sum, edge| sum + edge.weight);
     let heaviest = edges.last().map(|edge| edge.weight);
@@ -53,12 +55,12 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     Ok(answer)
 }
 
-fn write_edges(out: impl Write, edges: &[Edge], ids: Option<&Ids>) -> io::Result<()> {
-    let mut table = TableWriter::new(out);
+fn write_edges(out: impl Write, edges: &[Edge], file: &PointFile) -> io::Result<()> {
+    let (mut table, ids) = (TableWriter::new(out), &file.ids);
     let id_names = ids.iter().flat_map(|_| ["from_id", "to_id"]);
     table.end_row(["from", "to", "weight"].into_iter().chain(id_names))?;
     for edge in edges {
-        edge.ends.iter().try_for_each(|&end| table.integer(end))?;
+        edge.ends.iter().try_for_each(|&end| table.integer(file.row_of(end as usize)))?;
         table.real(edge.weight)?;
         table.end_row(ids.iter().flat_map(|ids| edge.ends.map(|end| ids.get(end as usize))))?;
     }

@@ -1,7 +1,7 @@
 //! `lowwater pack`.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lowwater::arena::{self, Aim, Misfit, Options, PackError, Pool, Solution, Stop};
 use lowwater::graph::MAX_POOLS;
@@ -11,9 +11,10 @@ use serde_json::{Value, json};
 use crate::answer::{Answer, BadInput, bytes, counted, percent};
 use crate::buffer_table::BufferTable;
 use crate::flags::{Threads, parse_seconds};
-use crate::input::read_text;
+use crate::input::read_bytes;
 use crate::output_file::OutputFile;
-use crate::progress::Progress;
+use crate::progress::with_bar;
+use crate::table::decode;
 
 /// The summary lists this many buffers of a witness. The JSON has them all.
 const LISTED_BUFFERS: usize = 20;
@@ -63,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let path = &arguments.buffers;
     let reserve = |output| OutputFile::reserve(output, std::slice::from_ref(path));
     let output = arguments.output.as_deref().map(reserve).transpose()?;
-    let table = BufferTable::read(&read_text(path)?, arguments.pools()?)
+    let table = BufferTable::read(&decode(&read_bytes(path)?), arguments.pools()?)
         .map_err(|cause| BadInput::in_file(path, cause))?;
 
     let mut answer = Answer::default();
@@ -71,7 +72,9 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let error = match arguments.solve(&table) {
         Ok(solution) => {
             describe(&mut answer, &table.problem.pools, &solution);
-            output.map(|output| output.write(&table.with_offsets(&solution))).transpose()?;
+            output
+                .map(|output| output.write_with(|out| table.write(&solution, out)))
+                .transpose()?;
             return Ok(answer);
         }
         Err(error) => error,
@@ -106,20 +109,10 @@ impl Arguments {
     }
 
     fn solve(&self, table: &BufferTable) -> Result<Solution, PackError> {
-        let (progress, started) = (Progress::new("packing"), Instant::now());
-        let report = |share: f64| {
-            let elapsed = self.time_limit.map(|limit| started.elapsed().div_duration_f64(limit));
-            progress.report(share.max(elapsed.unwrap_or(0.0)).min(1.0));
-        };
-        let options = Options {
-            aim: if self.lowest { Aim::Lowest } else { Aim::Fit },
-            effort: self.effort.or(self.time_limit.map(|_| f64::INFINITY)).unwrap_or(1.0),
-            time_limit: self.time_limit,
-            threads: self.threads.most,
-            progress: Some(&report),
-            ..Options::default()
-        };
-        arena::solve(&table.problem, &options)
+        let aim = if self.lowest { Aim::Lowest } else { Aim::Fit };
+        let effort = self.effort.or(self.time_limit.map(|_| f64::INFINITY)).unwrap_or(1.0);
+        let limits = self.threads.limits(self.time_limit).scaled(effort);
+        with_bar("packing", limits, |limits| arena::solve(&table.problem, &Options { aim, limits }))
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use lowwater_cluster::{Error, Options};
+use lowwater_cluster::plot::Drawing;
+use lowwater_cluster::{Device, Error, Metric, Options};
 
 use crate::answer::{Answer, BadInput, counted};
 use crate::flags::Threads;
 use crate::output_file::OutputFile;
-use crate::plot::Drawing;
 use crate::point_file::{NotFinite, PointFile, ReadOptions, list};
 use crate::progress::Progress;
 
@@ -18,6 +18,12 @@ pub struct PointArguments {
     path: PathBuf,
     #[command(flatten)]
     reading: ReadOptions,
+    /// How distances are measured.
+    #[arg(long, value_name = "euclidean|cosine|manhattan", default_value = "euclidean")]
+    metric: Metric,
+    /// Where the spanning tree is found. Both give the same one.
+    #[arg(long, value_name = "cpu|gpu", default_value = "cpu")]
+    device: Device,
     #[command(flatten)]
     threads: Threads,
     /// Draw the result in this .svg or .html file.
@@ -60,14 +66,15 @@ impl PointArguments {
         if file.title_rows > 0 {
             answer.row("title rows", file.title_rows);
         }
-        if file.empty_rows > 0 {
-            answer.row("empty rows", format!("{}, which are not numbered", file.empty_rows));
+        if !file.empty_rows.is_empty() {
+            answer
+                .row("empty rows", format!("{}, which keep their numbers", file.empty_rows.len()));
         }
         answer.row("columns", list(&file.columns));
         if !file.left_out.is_empty() {
             answer.row("left out", list(&file.left_out));
         }
-        answer.field("empty_rows", file.empty_rows);
+        answer.field("empty_rows", file.empty_rows.len());
         answer.field("points", count);
         answer.field("dimensions", dimensions);
         answer.field("columns", file.columns.clone());
@@ -83,8 +90,14 @@ impl PointArguments {
     ) -> Result<T, BadInput> {
         let progress = Progress::new("spanning");
         let report = |share| progress.report(share);
-        let options =
-            Options { k, threads: self.threads.most, progress: Some(&report), cancel: None };
+        let options = Options {
+            k,
+            threads: self.threads.most,
+            metric: self.metric,
+            progress: Some(&report),
+            device: self.device,
+            cancel: None,
+        };
         let explain = |error| match error {
             Error::Neighbours { k, points } => {
                 format!("{k_option} is {k}, above the number of points, {points}")
@@ -93,6 +106,9 @@ impl PointArguments {
                 format!(
                     "row {row}, counting from 0, has {value}, but a tree needs finite coordinates"
                 )
+            }
+            Error::NoDirection(row) => {
+                format!("row {row}, counting from 0, is all zeros, so it has no cosine distance")
             }
             other => other.to_string(),
         };

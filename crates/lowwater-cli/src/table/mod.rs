@@ -3,13 +3,16 @@
 mod integer;
 mod real;
 mod rows;
+mod totals;
 mod write;
 
 pub use integer::{parse_integer, parse_size};
 pub use real::{DecimalMark, parse_real};
 pub use rows::Rows;
+pub use totals::{ends_with_sums, is_total_label};
 pub use write::TableWriter;
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 use csv::StringRecord;
@@ -19,6 +22,16 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 pub const MOST_TITLE_ROWS: usize = 50;
 /// Text with this many numbers between delimiters is taken for a row.
 const ROW_NUMBERS: usize = 3;
+
+/// Text is UTF-8, UTF-16 with a byte-order mark, or else Windows-1252, as Excel's plain CSV is.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| encoding_rs::WINDOWS_1252.decode(bytes).0, Cow::from)
+}
+
+/// A cell as a message shows it.
+pub fn quoted(cell: &str) -> String {
+    format!("\"{cell:.60}{}\"", if cell.chars().count() > 60 { "…" } else { "" })
+}
 
 /// A header, and the rows beneath it, read one at a time.
 pub struct Table<'a> {
