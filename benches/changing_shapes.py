@@ -1,4 +1,4 @@
-"""Forty steps from a cold start, each at a new length: their CPU time over eager's, and the peak."""
+"""Forty steps from a cold start, each at a new length: CPU time and peak, over eager's."""
 
 import random
 import time

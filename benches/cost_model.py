@@ -13,9 +13,7 @@ from unittest.mock import patch
 from zoo import ZOO
 
 import lowwater
-from lowwater.torch.kernels import devices
-from lowwater.torch.kernels import costs
-from lowwater.torch.kernels import execution
+from lowwater.torch.kernels import costs, devices, execution
 
 
 def measure(name: str, show_kinds: bool) -> None:

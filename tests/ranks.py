@@ -160,7 +160,9 @@ def train(model, step, rows):
             peaks.append(peak_bytes(lambda ids=ids: step(model, ids).backward()))
     state = (*(p.grad for p in model.parameters()), *model.buffers())
     # DDP makes its buckets again in the second.
-    return max(peaks[1 + hasattr(model, "no_sync") :]), [getattr(tensor, "_local_tensor", tensor) for tensor in state]
+    return max(peaks[1 + hasattr(model, "no_sync") :]), [
+        getattr(tensor, "_local_tensor", tensor) for tensor in state
+    ]
 
 
 def compare(scenario):

@@ -30,7 +30,7 @@ class Cube(torch.autograd.Function):
 
 
 class RawHalf(torch.autograd.Function):
-    """As a Triton kernel does, it fills an empty tensor, and its backward overwrites what it saved."""
+    """As Triton kernels do, it fills an empty tensor, and its backward overwrites a saved one."""
 
     @staticmethod
     def forward(ctx, x):

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from weakref import ref
 from typing import Any, Literal, Self, TypeAlias, TypedDict, type_check_only
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
@@ -170,14 +170,14 @@ class Account:
 
 _Layout: TypeAlias = tuple[Any, int, Sequence[int], tuple[int, ...]]
 
+_Maker: TypeAlias = tuple[Any, Any, dict[str, Any], tuple[int, _Layout | None] | None, Any]
+
 class Saved:
     is_source: bool
     recorder: Recorder
     def fetch(self) -> Tensor: ...
     def describe(self) -> tuple[int, int, _Layout] | None: ...
-    def maker(
-        self,
-    ) -> tuple[Any, tuple[Any, ...], dict[str, Any], tuple[int, _Layout | None] | None, Any] | None: ...
+    def maker(self) -> _Maker | None: ...
 
 class Recorder:
     is_recording: bool

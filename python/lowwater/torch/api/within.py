@@ -31,7 +31,7 @@ class Run:
 
     @property
     def plan(self) -> Plan | None:
-        return self._outcome and self._outcome.plan()
+        return self._outcome.plan() if self._outcome else None
 
     def __enter__(self) -> "Run":
         # The outer of two budgets holds.

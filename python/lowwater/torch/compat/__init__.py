@@ -53,7 +53,7 @@ is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 set_frame_hook: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
-without_dynamo: Callable[[Any], Any] = torch._disable_dynamo
+without_dynamo: Callable[[Any], Any] = torch._compile._disable_dynamo
 is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
@@ -151,7 +151,7 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 
 def saved_tensors(node: Node) -> list[Any]:
     """What a node saved: tensors, or whatever a pack hook made of them."""
-    saved = (getattr(node, name) for name in _saved_names(type(node)))
+    saved = (getattr(node, name) for name in _saved_names(node.__class__))
     found = (one for some in saved for one in (some if isinstance(some, tuple) else [some]))
     return [one.data for one in found if one is not None]
 

@@ -289,7 +289,7 @@ class Decisions:
     def _rehearse(
         self, seeds: Sequence[Seed], lifted: int, is_strict: bool = False
     ) -> Known | None:
-        """The course that the step would take. If `is_strict`, there is none that passes the limit."""
+        """The course that the step would take, unless `is_strict` and that passes the limit."""
         step, recorder = self._step, self._recorder()
         assert recorder is not None
         step.slicer.expect(lifted)

@@ -15,7 +15,7 @@ class ModuleNames:
         self._names: dict[int, str] = {}
 
     def running(self) -> str:
-        """The path of the innermost module on the stack, from a model or else from the outermost."""
+        """The path of the innermost module on the stack, within a model or else the outermost."""
         modules = []
         frame: FrameType | None = sys._getframe()
         while frame is not None:

@@ -105,7 +105,7 @@ class Scope:
         self._pop()
 
     def _push(self) -> None:
-        self.step.push()
+        self.step.push_mode()
         self._is_pushed, self._has_hooks = True, compat.are_saved_tensor_hooks_allowed()
         if self._has_hooks:
             compat.push_saved_tensor_hooks(self.step.pack, _core.unpack)
@@ -113,7 +113,7 @@ class Scope:
     def _pop(self) -> None:
         if self._is_pushed:
             self._is_pushed = False
-            self.step.pop()
+            self.step.pop_mode()
             if self._has_hooks:
                 compat.pop_saved_tensor_hooks()
 

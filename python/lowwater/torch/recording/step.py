@@ -134,12 +134,12 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     # The scope calls these.
 
-    def push(self) -> None:
+    def push_mode(self) -> None:
         self._modes_below = compat.mode_count()
         if not self.waking_bytes:
             compat.push_mode(self)
 
-    def pop(self) -> None:
+    def pop_mode(self) -> None:
         if not self.waking_bytes:
             compat.pop_mode()
 

@@ -85,7 +85,7 @@ class _RecordedRun(Run):
     def __init__(self, recorder: _core.Recorder, inputs: Sequence[Tensor]) -> None:
         super().__init__(inputs)
         self._recorder = recorder
-        self._live = _Values()
+        self._live: dict[int, Any] = _Values()
         self._last_uses: dict[int, Step] = {}
 
     def forward(self, program: Program) -> list[Tensor]:

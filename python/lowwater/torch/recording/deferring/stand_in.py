@@ -11,7 +11,7 @@ from lowwater.torch import compat
 from lowwater.torch.kernels import execution
 from lowwater.torch.recording.deferring.parts import Part, layout_of
 from lowwater.torch.recording.packing import Version
-from lowwater.torch.trace import Ref
+from lowwater.torch.trace import Ref, Value
 
 
 class Owner(Protocol):
@@ -34,7 +34,7 @@ class Cell:
 
     def window(self, base: Tensor, ref: Ref) -> Tensor:
         layout = self.part.value.layout
-        return execution.window(base, ref.on(layout.value), {layout.value: self.part.value})
+        return execution.window(base, ref.on(0), [Value(layout.on(0), base.device)])
 
 
 def _on_real_tensor(name: str) -> Callable[..., Any]:
@@ -92,7 +92,7 @@ class StandIn(Tensor):
     __dlpack__ = _on_real_tensor("__dlpack__")
     __format__ = _on_real_tensor("__format__")
     __reduce_ex__ = _on_real_tensor("__reduce_ex__")
-    __repr__ = _on_real_tensor("__repr__")
+    __repr__ = _on_real_tensor("__repr__")  # type: ignore[assignment]
 
 
 def real(tensor: Any) -> Any:
