@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from meter import peak_bytes
 from torch.utils.checkpoint import checkpoint
-from zoo import ZOO, Case
+from zoo import IRREGULAR, ZOO, Case
 
 import lowwater
 
-ROUNDS = 5
+MODELS, ROUNDS = ZOO | IRREGULAR, 5
 
 
 def checkpoint_blocks(case: Case) -> None:
@@ -51,7 +51,7 @@ def peak(case: Case, loss: Callable[..., torch.Tensor]) -> int:
 
 def compare(name: str) -> None:
     torch.manual_seed(0)
-    eager = ZOO[name]()
+    eager = MODELS[name]()
     blocks, ours = copy.deepcopy(eager), copy.deepcopy(eager)
     for case in (blocks, ours):
         case.__post_init__()
@@ -62,16 +62,16 @@ def compare(name: str) -> None:
         "checkpoint each block": (blocks, blocks.loss),
         "lowwater.fit": (ours, lowwater.fit(ours.loss, budget, exact=True)),
     }
-    # Taking turns spreads the machine's changes of speed evenly. The first round plans.
-    rounds = [[train(*way) for way in ways.values()] for _ in range(1 + ROUNDS)]
+    # Taking turns spreads the machine's changes of speed evenly. The first two rounds plan.
+    rounds = [[train(*way) for way in ways.values()] for _ in range(2 + ROUNDS)]
     print(f"{name}, {torch.get_num_threads()} threads")
     print(f"  {'':22} {'peak MiB':>9} {'step s':>7} {'first s':>8}   loss, first to last")
     for (label, way), steps in zip(ways.items(), zip(*rounds, strict=True), strict=True):
-        seconds = median(step[1] for step in steps[1:])
+        seconds = median(step[1] for step in steps[2:])
         figures = f"{peak(*way) / 2**20:9.1f} {seconds:7.3f} {steps[0][1]:8.1f}"
         print(f"  {label:22} {figures}   {steps[0][0]:.6f} to {steps[-1][0]:.6f}", flush=True)
 
 
 if __name__ == "__main__":
-    for model in sys.argv[1:] or ZOO:
+    for model in sys.argv[1:] or MODELS:
         compare(model)

@@ -13,12 +13,16 @@ from unittest.mock import patch
 from zoo import ZOO
 
 import lowwater
-from lowwater.torch.kernels import costs, devices, execution
+from lowwater.torch.kernels import costs, execution
+from lowwater.torch.rewriting import fusing
+from lowwater.torch.trace import CPU
 
 
+# Only the traced route has the backward's calls too, and they are wanted unfused.
+@patch.object(fusing, "fuse", lambda trace: trace)
 def measure(name: str, show_kinds: bool) -> None:
     case = ZOO[name]()
-    step = lowwater.fit(case.loss, "100%")
+    step = lowwater.fit(case.loss, "100%", compile=True)
     step(case.model, *case.inputs).backward()
     samples: dict[tuple[int, str, int], list[float]] = defaultdict(list)
     execute = execution.execute
@@ -27,11 +31,11 @@ def measure(name: str, show_kinds: bool) -> None:
         start = time.process_time()
         written = execute(call, values, *rest)
         elapsed = time.process_time() - start
-        cost = costs.cost(call, costs.flops(call, values), values, devices.CPU)
+        cost = costs.cost(call, costs.flops(call, values), values, CPU)
         samples[id(call), call.kind, cost].append(elapsed)
         return written
 
-    with patch.object(kernels, "execute", timed):
+    with patch.object(execution, "execute", timed):
         for _ in range(3):
             step(case.model, *case.inputs).backward()
     rows = [(kind, cost, median(times)) for (_, kind, cost), times in samples.items()]

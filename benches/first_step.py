@@ -1,4 +1,4 @@
-"""How far the first step, with its tracing and planning, raises a fresh process's peak RSS.
+"""How far the first step, with its rehearsal and planning, raises a fresh process's peak RSS.
 
 Usage: first_step.py [MODEL...]   (Linux only)
 """

@@ -98,9 +98,12 @@ impl Counters {
 
     /// Takes the readings of an allocator that cannot be stood in front of. Between two readings
     /// it held no more than it did at the first, plus all that it has allocated since.
+    /// That bound goes into plans, and only the readings into the peak.
     pub fn report(&self, live: u64, total: u64) {
         let allocated = total.saturating_sub(self.total.swap(total, Relaxed));
-        self.reach(live.max(self.live.swap(live, Relaxed) + allocated));
+        let most = live.max(self.live.swap(live, Relaxed) + allocated);
+        self.others_peak.fetch_max(most.saturating_sub(self.values.load(Relaxed)), Relaxed);
+        self.reach(live);
     }
 
     fn reach(&self, live: u64) {

@@ -82,7 +82,11 @@ fn demand<'py>(
 
 /// A rehearsal needs a value's size and not its contents.
 fn stand_in_for(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
-    let state = shared.lock(py);
+    let mut state = shared.lock(py);
+    if state.gauge.is_some() {
+        let bytes = state.ledger.bytes(value);
+        state.evict_for(py, bytes)?;
+    }
     let slot = &state.slots[value];
     let (bytes, device) = (slot.length, state.device.as_ref().filter(|_| !slot.is_on_host));
     let device = device.map(|device| device.clone_ref(py));

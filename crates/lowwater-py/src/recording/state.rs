@@ -222,6 +222,7 @@ impl State {
 
     /// The same, with no look at what the step's code has let go of.
     pub fn evict_for(&mut self, py: Python, bytes: u64) -> PyResult<bool> {
+        self.read_gauge(py)?;
         let allowance = self.allowance(bytes);
         let fits = |state: &Self| state.account.live().saturating_add(bytes) <= allowance;
         while !fits(self) && self.ledger.evict() {

@@ -78,7 +78,7 @@ class Fitted:
         )
         models = [arg for arg in given if isinstance(arg, nn.Module)]
         tensors = list(_tensors_in((args, kwargs)))
-        devices = (tensor.device for tensor in tensors if tensor.is_cuda)
+        devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
         recording = Scope(self._courses, models, next(devices, CPU))
         recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
         try:

@@ -35,6 +35,8 @@ _OUTPUTS_SHARE = 16
 _MISJUDGED = 0.02
 # A step that stays under this share of the budget, gradients and all, is not worth recording.
 _DOZING_SHARE = 8
+# Before any backward has been seen, a node is expected to make so many of the largest value.
+_NODE_RESULTS = 3
 _MOST_REVISIONS = 2
 _UNKNOWN_WEIGHTS_SHARE = 4
 
@@ -250,6 +252,7 @@ class Decisions:
     def _foresee(self, seeds: Sequence[Seed], needs: _core.Needs, may_wait: bool) -> None:
         step, limit = self._step, self._limit
         hard = limit.bytes
+        step.set_backward_bytes(_NODE_RESULTS * needs.largest + self._largest_weight)
         if not limit.is_lowest:
             # A share can only turn out larger than this.
             step.set_limit(max(self._budget_for(needs.plain) - CALLERS_SCALARS, 0), 0, False)
@@ -295,6 +298,7 @@ class Decisions:
         step.slicer.expect(lifted)
         step.set_strict(is_strict)
         step.begin_rehearsal()
+        is_refused = False
         try:
             if self.can_rehearse:
                 around_node = partial(nodes.run_as_hooked, step.slicer, self._first_node)
@@ -302,11 +306,12 @@ class Decisions:
                     Rehearsal(recorder, self._first_node, around_node).run(seeds)
             else:
                 step.unpack_in_reverse()
-        except RuntimeError:
-            if not (is_strict and step.was_refused):
+        except RuntimeError as error:
+            is_refused = step.was_refused or isinstance(error, torch.OutOfMemoryError)
+            if not (is_strict and is_refused):
                 raise
         finally:
-            is_refused, slicing = is_strict and step.was_refused, step.slicer.summary()
+            slicing = step.slicer.summary()
             course = step.end_rehearsal()
             step.set_strict(False)
         if is_refused:

@@ -17,11 +17,23 @@ class Gauge:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._outside, self._earlier = devices.allocator_counters(device)
+        self._paused_at: tuple[int, int] | None = None
 
     def __call__(self) -> tuple[int, int]:
-        live, total = devices.allocator_counters(self.device)
+        live, total = self._paused_at or devices.allocator_counters(self.device)
         self._outside = min(self._outside, live)
         return live - self._outside, total - self._earlier
+
+    def pause(self) -> None:
+        """What is allocated until `resume` is not the step's."""
+        self._paused_at = self._paused_at or devices.allocator_counters(self.device)
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            live, total = devices.allocator_counters(self.device)
+            self._outside += live - self._paused_at[0]
+            self._earlier += total - self._paused_at[1]
+            self._paused_at = None
 
     def discharge(self, gradient: Tensor) -> None:
         self._outside += gradient.untyped_storage().nbytes() if type(gradient) is Tensor else 0

@@ -95,8 +95,9 @@ class Rehearsal:
             inputs = [given.get(index) for index in range(len(compat.gradient_layouts(node)))]
             try:
                 return self._around_node(node, partial(_call, node, inputs))
-            except (RuntimeError, IndexError):  # It wants real data, or the real one fails too.
-                if self._recorder.was_refused:
+            except (RuntimeError, IndexError) as error:
+                # Otherwise it wants real data, or the real backward will fail too.
+                if self._recorder.was_refused or isinstance(error, torch.OutOfMemoryError):
                     raise
         held = [one.fetch() for one in saved or ()]
         edges = node.next_functions

@@ -80,7 +80,7 @@ class Scope:
             error = failure
             raise
         finally:
-            self._context.account.leave()
+            self.step.stop_counting()
             if isinstance(error, BudgetError) or step.was_refused:
                 step.roll_back()
             if error is not None and step.was_refused:
@@ -93,11 +93,11 @@ class Scope:
 
     def pause(self) -> None:
         self.step.is_recording = False
-        self._context.account.leave()
+        self.step.stop_counting()
 
     def resume(self) -> None:
         self.step.is_recording = True
-        self._context.account.enter(True)
+        self.step.start_counting(is_scope=True)
 
     def cancel(self) -> None:
         """Another route takes the step over."""

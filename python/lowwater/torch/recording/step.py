@@ -97,7 +97,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             self._account.count_only_readings()
             context.gauge = gauges.Gauge(main_device([device]))
         self.decisions.device = main_device([device, context.gauge.device])
-        self.set_device(device, context.gauge, costs.rates_on(device))
+        self.set_device(None if device == CPU else device, context.gauge, costs.rates_on(device))
         if self._journal is not None:
             self._journal.add_device(device)
 
@@ -119,7 +119,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         node = compat.running_node()
         if node is None or self.is_in_backward or self.is_recording:
             return
-        self._account.enter(False)
+        self.start_counting(is_scope=False)
         ending = _Ending(self.end_backward, self._abandon_backward)
         compat.after_backward(partial(_core.untraced, ending))
         self._tolerance = 0
@@ -127,12 +127,22 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         for gradient in (g for _, _, g in seeds if type(g) is Tensor and g.layout == torch.strided):
             # It may be the caller's own, and then outlives its use.
             storage = gradient.untyped_storage()
-            self._account.adopt(storage.data_ptr(), storage.nbytes())
+            self._account.adopt(storage.data_ptr(), storage.nbytes() * gradient.is_cpu)
             self._tolerance += storage.nbytes()
         self.decisions.resume(seeds)
         self._enter_backward(self._first_node)
 
     # The scope calls these.
+
+    def start_counting(self, is_scope: bool) -> None:
+        self._account.enter(is_scope)
+        if self._context.gauge is not None:
+            self._context.gauge.resume()
+
+    def stop_counting(self) -> None:
+        self._account.leave()
+        if self._context.gauge is not None:
+            self._context.gauge.pause()
 
     def push_mode(self) -> None:
         self._modes_below = compat.mode_count()
@@ -197,7 +207,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         """The backward is over, whether or not it finished."""
         self.slicer.is_in_node = False
         self.leave_backward()
-        self._account.leave()
+        self.stop_counting()
         if not self.saved:
             self.close()
 
