@@ -25,7 +25,13 @@ fn program(rng: &mut fastrand::Rng) -> Vec<Instruction> {
         let bytes = if is_in_place { program[position - 1].bytes } else { rng.u64(1..=8) * 100 };
         let is_after_root = is_in_place && !program[position - 1].is_repeatable;
         let is_repeatable = rng.u8(..16) > 0 && !is_after_root;
-        program.push(Instruction { reads, bytes, is_in_place, is_saved: rng.bool(), is_repeatable });
+        program.push(Instruction {
+            reads,
+            bytes,
+            is_in_place,
+            is_saved: rng.bool(),
+            is_repeatable,
+        });
     }
     program
 }
@@ -68,14 +74,20 @@ impl Machine {
             assert!(reads.iter().all(|value| self.memory.contains_key(value)));
             let changes = Vec::from_iter(reads.first().copied().filter(|_| is_in_place));
             let kept = changes.first().copied().filter(|&old| {
-                self.ledger.plan_keeps(old) || self.ledger.is_root(old) && self.ledger.has_readers(old)
+                self.ledger.plan_keeps(old)
+                    || self.ledger.is_root(old) && self.ledger.has_readers(old)
             });
             self.allocate(if is_in_place && kept.is_none() { 0 } else { bytes });
             changes.iter().for_each(|old| _ = self.memory.remove(old));
             let work = Work { cost: 1 + bytes * (position as u64 % 3), ..Work::default() };
             let repeatable = instruction.is_repeatable;
             let call = Call { reads, changes, work, repeatable, ..Call::default() };
-            self.ledger.record(Made { call, operator: 1, bytes: vec![bytes], others: Others::default() });
+            self.ledger.record(Made {
+                call,
+                operator: 1,
+                bytes: vec![bytes],
+                others: Others::default(),
+            });
             if let Some(old) = kept {
                 self.memory.insert(old, bytes);
                 self.ledger.supply(old);
@@ -86,7 +98,8 @@ impl Machine {
                 self.ledger.keep(ValueId::new(position), Keeper::Autograd);
             }
             named.insert(position);
-            let is_read_later = |at: &usize| program[position + 1..].iter().any(|it| it.reads.contains(at));
+            let is_read_later =
+                |at: &usize| program[position + 1..].iter().any(|it| it.reads.contains(at));
             for done in named.extract_if(.., |at| !is_read_later(at)) {
                 self.ledger.release(ValueId::new(done));
             }
@@ -100,7 +113,9 @@ impl Machine {
         for id in chain {
             let call = self.ledger.call(id).clone();
             assert!(call.repeatable);
-            let destroyed = Vec::from_iter(call.changes.iter().copied().filter(|&old| self.ledger.may_destroy(old)));
+            let destroyed = Vec::from_iter(
+                call.changes.iter().copied().filter(|&old| self.ledger.may_destroy(old)),
+            );
             let bytes = self.ledger.bytes(call.writes[0]);
             self.allocate(if destroyed.is_empty() { bytes } else { 0 });
             assert!(call.reads.iter().all(|value| self.memory.contains_key(value)));

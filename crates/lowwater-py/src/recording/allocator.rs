@@ -58,10 +58,26 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
 }
 
 unsafe extern "C" fn delete(address: *mut c_void) {
-    account::discharge(address as usize);
+    if let Some(bytes) = account::discharge(address as usize) {
+        // SAFETY: the block is being freed, and has that many bytes.
+        unsafe { return_pages(address as usize, bytes as usize) };
+    }
     if let Some(inner) = INNER.get() {
         // SAFETY: every block that reaches us came from the default allocator.
         unsafe { (inner.deleter)(address) }
+    }
+}
+
+/// glibc keeps freed blocks of up to 32 MiB resident, and often cannot use the holes again.
+unsafe fn return_pages(address: usize, bytes: usize) {
+    const LEAST_BYTES: usize = 1 << 20;
+    /// A multiple of every page size.
+    const PAGE: usize = 64 << 10;
+    let (start, end) = (address.next_multiple_of(PAGE), (address + bytes) / PAGE * PAGE);
+    #[cfg(target_os = "linux")]
+    if bytes >= LEAST_BYTES {
+        // SAFETY: these pages lie inside a block whose contents nobody wants.
+        unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED) };
     }
 }
 

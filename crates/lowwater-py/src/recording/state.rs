@@ -246,7 +246,9 @@ impl State {
             }
             self.ungraded.swap_remove(index);
             let addresses = untraced(torch(py)?.addresses.bind(py), (&gradient,))?;
-            addresses.extract::<Vec<usize>>()?.into_iter().for_each(account::discharge);
+            for address in addresses.extract::<Vec<usize>>()? {
+                account::discharge(address);
+            }
             if let Some(gauge) = &self.gauge {
                 untraced(&gauge.bind(py).getattr(intern!(py, "discharge"))?, (&gradient,))?;
             }

@@ -15,6 +15,8 @@ NEVER = 2**64 - 1
 """A width that no tensor exceeds."""
 
 _KEPT = 24
+# Courses whose peaks are within this factor of each other share a plan.
+_JITTER = 1.05
 # Which results are deferred depends on the budget, so a step in slices may need a little more
 # at its least budget than it seemed to under a smaller one.
 _SLICING_MARGIN = 1.125
@@ -64,6 +66,7 @@ class Known:
     sightings: int = 0
     """How often a step has run all of it."""
     revisions: int = 0
+    input_bytes: int | None = None
     planned: Planned | None = None
 
     @property
@@ -106,6 +109,20 @@ class Courses:
             if known.sightings > 1 and self.wants_plan(known):
                 self.plan(known)
         return [known.planned.guide for known in self.recent if known.planned]
+
+    def usual_for(self, input_bytes: int) -> Known | None:
+        """A course that suits inputs of this size, if they give the same calls at varying sizes.
+
+        Experts do that. What the plan then gets wrong, the online rule must have room to mend.
+        """
+        alike = [k for k in self.recent if k.input_bytes == input_bytes]
+        if len(alike) < 2 or alike[0].sightings > 1 or self.limit.bytes is None:
+            return None
+        latest = alike[0]
+        usual = max(alike[1:], key=lambda k: k.planned is not None)
+        is_tight = latest.needs.online * _JITTER < self.limit.bytes < latest.plain_bytes
+        is_near = 1 / _JITTER < usual.plain_bytes / latest.plain_bytes < _JITTER
+        return usual if is_tight and is_near and latest.course.resembles(usual.course) else None
 
     def wants_plan(self, known: Known) -> bool:
         return known.planned is None and known.plain_bytes > (known.budget or 0)

@@ -99,11 +99,15 @@ class Decisions:
                 self._guess = latest
                 step.watch(latest.course, (latest.budget or 0) // _RECOGNIZED_SHARE)
 
-    def consider_dozing(self) -> None:
-        """A step no larger than one that took a small part of the budget is only counted."""
+    def meet_inputs(self) -> None:
+        """Their size may show how the step will go."""
         courses, size = self._courses, self._outcome.input_bytes
-        if size is not None and courses.roomy is not None and size <= courses.roomy[0]:
-            self._step.waking_bytes = (self._limit.bytes or 0) // _DOZING_SHARE
+        with courses.lock:
+            # One that is no larger than a step with much room to spare is only counted.
+            if size is not None and courses.roomy is not None and size <= courses.roomy[0]:
+                self._step.waking_bytes = (self._limit.bytes or 0) // _DOZING_SHARE
+            elif size is not None and (usual := courses.usual_for(size)):
+                self._step.follow([courses.plan(usual).guide], ignores_sizes=True)
 
     def recognize(self) -> None:
         """The step has begun just as the last one did, so a plan for that is likely to serve."""
@@ -159,7 +163,7 @@ class Decisions:
                 # A foreseen course stands for this one, though its events may differ.
                 known = same or (expected if expected and not expected.sightings else None)
                 known = self._measured(course, needs, known, same is not None)
-            known.sightings += 1
+            known.sightings, known.input_bytes = known.sightings + 1, self._outcome.input_bytes
             courses.remember(known)
             budget = max(self._budget, known.budget or 0)
             self._outcome.known, self._outcome.budget = known, budget

@@ -47,7 +47,8 @@ class Scope:
 
     def __init__(self, courses: Courses, models: Sequence[nn.Module], device: torch.device) -> None:
         _connect()
-        account = _core.Account()
+        # Until gradients and optimizer state exist, nobody knows how much memory is spare.
+        account = _core.Account(returns_pages=not courses.recent)
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
         self.step = Step(self._context, device)
@@ -56,7 +57,7 @@ class Scope:
     def open(self, input_bytes: int | None = None) -> None:
         """With the size of its inputs, a step that has had room to spare need not be recorded."""
         self.outcome.input_bytes = input_bytes
-        self.step.decisions.consider_dozing()
+        self.step.decisions.meet_inputs()
         global _opened
         _opened += 1
         heap.start_step()
