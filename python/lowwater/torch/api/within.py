@@ -10,9 +10,9 @@ from lowwater.plan import Plan
 from lowwater.torch.planning.budget import Budget
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.limit import Limit
+from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.recording import scope
-from lowwater.torch.recording.decisions import Outcome
 from lowwater.torch.recording.scope import Scope
 from lowwater.torch.trace import CPU
 

@@ -2,26 +2,23 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from lowwater import _core
 from lowwater.errors import BudgetError
-from lowwater.plan import Plan
 from lowwater.torch import compat
 from lowwater.torch.planning.budget import CALLERS_SCALARS, automatic_bytes
 from lowwater.torch.planning.courses import NEVER, Courses, Known
+from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.recording.deferring import nodes
+from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.rehearsal import Rehearsal, Seed
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import CPU
-
-if TYPE_CHECKING:
-    from lowwater.torch.recording.step import Step
 
 Seeds = Callable[[], Sequence[Seed]]
 
@@ -41,31 +38,17 @@ _MOST_REVISIONS = 2
 _UNKNOWN_WEIGHTS_SHARE = 4
 
 
-@dataclass
-class Outcome:
-    """What became of a scope's latest step. It holds nothing of the step's tensors."""
-
-    courses: Courses
-    account: _core.Account
-    known: Known | None = None
-    budget: int = 0
-    graphs: int = 1
-    input_bytes: int | None = None
-    _plan: tuple[object, Plan] | None = field(default=None, repr=False)
-
-    def plan(self) -> Plan | None:
-        if self.known is None:
-            return None
-        state = (self.known, self.budget, self.account.peak)
-        if self._plan is None or self._plan[0] != state:
-            with self.courses.lock:
-                self._plan = state, self.courses.report(*state, self.graphs)
-        return self._plan[1]
-
-
 class Decisions:
-    def __init__(self, step: "Step", courses: Courses, outcome: Outcome, first_node: int) -> None:
-        self._step: Step = weakref.proxy(step)
+    def __init__(
+        self,
+        step: _core.Recorder,
+        slicer: Slicer,
+        courses: Courses,
+        outcome: Outcome,
+        first_node: int,
+    ) -> None:
+        self._step: _core.Recorder = weakref.proxy(step)
+        self._slicer = slicer
         self._recorder = weakref.ref(step)
         self._courses, self._limit, self._outcome = courses, courses.limit, outcome
         self._first_node = first_node
@@ -74,7 +57,8 @@ class Decisions:
         """The course that this step is expected to take."""
         self._budget = 0
         self._largest_weight = 0
-        self._is_waiting = False
+        self.is_waiting = False
+        """The verdict waits for the backward's start."""
         self.device = CPU
         self.can_rehearse = True
 
@@ -91,7 +75,9 @@ class Decisions:
         if bytes_ is None and limit.is_automatic:
             # Only the forward will show which weights need room for gradients and state.
             bytes_ = automatic_bytes(self.device, ()) // _UNKNOWN_WEIGHTS_SHARE
-        step.set_limit(max((bytes_ or 0) - CALLERS_SCALARS, 0), limit.share, limit.is_lowest)
+        step.set_limit(
+            max((bytes_ or 0) - CALLERS_SCALARS, 0), limit.share, bytes_ is None or limit.is_lowest
+        )
         with courses.lock:
             step.follow(courses.guides())
             latest = courses.recent[0] if courses.recent else None
@@ -139,8 +125,8 @@ class Decisions:
 
     def resume(self, seeds: Sequence[Seed]) -> None:
         """A backward begins, and the caller has kept of the outputs what it wants."""
-        if self._is_waiting and seeds:
-            self._is_waiting = False
+        if self.is_waiting and seeds:
+            self.is_waiting = False
             with self._courses.lock:
                 self._foresee(seeds, self._step.needs(), may_wait=False)
 
@@ -212,19 +198,19 @@ class Decisions:
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth))
-        step.slicer.expect(known.slicing.lifted_bytes)
+        self._slicer.expect(known.slicing.lifted_bytes)
         if seeds is None:
             return
-        if max(known.plain_bytes * growth, needs.plain) > budget or step.slicer.has_deferred:
+        if max(known.plain_bytes * growth, needs.plain) > budget or self._slicer.has_deferred:
             step.guard_sources(needs.largest)
-        if step.slicer.watches_backward:
+        if self._slicer.watches_backward:
             self._hook(seeds())
 
     def _settle_by_experience(self, needs: _core.Needs, seeds: Seeds) -> bool:
         """Whether an earlier course shows that this one fits, with no rehearsal."""
         step, courses = self._step, self._courses
         course = step.course()
-        alike = [k for k in courses.recent if k.slicing.is_used or not step.slicer.has_deferred]
+        alike = [k for k in courses.recent if k.slicing.is_used or not self._slicer.has_deferred]
         for known in sorted(alike, key=lambda k: k.slicing.lifted_bytes, reverse=True):
             growth = known.growth_to(needs, self._largest_weight)
             beyond = (known.plain_bytes - known.needs.plain_forward) * min(growth, 1)
@@ -267,7 +253,7 @@ class Decisions:
                     self._hook(seeds)
                     return
                 if may_wait and hard is not None and step.fixed_bytes() > hard / _OUTPUTS_SHARE:
-                    self._is_waiting, self._budget = True, hard
+                    self.is_waiting, self._budget = True, hard
                     self._outcome.known, self._outcome.budget = (
                         known or self._rehearse((), NEVER),
                         hard,
@@ -284,8 +270,8 @@ class Decisions:
         raise self._courses.refusal(known, known.budget or 0, self._outcome.account.peak)
 
     def _hook(self, seeds: Sequence[Seed]) -> None:
-        if self._step.slicer.watches_backward:
-            nodes.hook(self._step.slicer, [node for node, _, _ in seeds], self._first_node)
+        if self._slicer.watches_backward:
+            nodes.hook(self._slicer, [node for node, _, _ in seeds], self._first_node)
 
     def _ladder(self, needs: _core.Needs) -> Iterator[int]:
         yield NEVER
@@ -299,13 +285,13 @@ class Decisions:
         """The course that the step would take, unless `is_strict` and that passes the limit."""
         step, recorder = self._step, self._recorder()
         assert recorder is not None
-        step.slicer.expect(lifted)
+        self._slicer.expect(lifted)
         step.set_strict(is_strict)
         step.begin_rehearsal()
         is_refused = False
         try:
             if self.can_rehearse:
-                around_node = partial(nodes.run_as_hooked, step.slicer, self._first_node)
+                around_node = partial(nodes.run_as_hooked, self._slicer, self._first_node)
                 with torch.no_grad(), compat.without_torch_function():
                     Rehearsal(recorder, self._first_node, around_node).run(seeds)
             else:
@@ -315,7 +301,7 @@ class Decisions:
             if not (is_strict and is_refused):
                 raise
         finally:
-            slicing = step.slicer.summary()
+            slicing = self._slicer.summary()
             course = step.end_rehearsal()
             step.set_strict(False)
         if is_refused:
@@ -360,7 +346,7 @@ class Decisions:
         if old is not None and is_same and old.sightings:
             course = course.covering(old.course)
             needs = course.needs()
-        slicing = self._step.slicer.summary()
+        slicing = self._slicer.summary()
         budget: int | None = self._budget
         if self._limit.share:
             plain = needs.plain + slicing.whole_bytes + CALLERS_SCALARS

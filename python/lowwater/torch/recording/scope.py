@@ -15,8 +15,8 @@ from lowwater import _core
 from lowwater.errors import BudgetError, CaptureError
 from lowwater.torch import compat
 from lowwater.torch.planning.courses import Courses
+from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.recording import bindings, gauges, interception
-from lowwater.torch.recording.decisions import Outcome
 from lowwater.torch.recording.rehearsal import Seed
 from lowwater.torch.recording.step import Step
 from lowwater.torch.running.heap import heap

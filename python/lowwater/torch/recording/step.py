@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from lowwater import _core
+from lowwater.errors import BudgetError
 from lowwater.torch import compat
 from lowwater.torch.kernels import costs
 from lowwater.torch.planning.courses import Courses
+from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.recording import backward_graph, gauges
-from lowwater.torch.recording.decisions import Decisions, Outcome
+from lowwater.torch.recording.decisions import Decisions
 from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.deferring.stand_in import SavedStandIn, StandIn
 from lowwater.torch.recording.journal import Journal
@@ -53,7 +55,9 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self._first_node = compat.next_sequence_number()
         self._tolerance = self._modes_below = 0
         self.slicer = Slicer(self, context.courses.settings)
-        self.decisions = Decisions(self, context.courses, context.outcome, self._first_node)
+        self.decisions = Decisions(
+            self, self.slicer, context.courses, context.outcome, self._first_node
+        )
         if device != CPU:
             self.move_to(device)
         self.decisions.start(context.models)
@@ -129,7 +133,12 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             storage = gradient.untyped_storage()
             self._account.adopt(storage.data_ptr(), storage.nbytes() * gradient.is_cpu)
             self._tolerance += storage.nbytes()
-        self.decisions.resume(seeds)
+        try:
+            self.decisions.resume(seeds)
+        except BudgetError:
+            self.roll_back()
+            raise
+        self._journal = None
         self._enter_backward(self._first_node)
 
     # The scope calls these.
@@ -165,7 +174,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             return [(root.grad_fn, root.output_nr, None) for root in roots]
 
         self.decisions.settle(seeds, may_wait=bool(returned))
-        self._journal = None
+        if not self.decisions.is_waiting:
+            self._journal = None
         hook = partial(_core.untraced, _begin_backward, weakref.ref(self))
         for node in {tensor.grad_fn for tensor in returned}:
             if node is not None and backward_graph.is_inside(node, self._first_node):
