@@ -8,7 +8,15 @@ import pytest
 import torch
 from meter import peak_bytes
 from torch import nn
-from training import assert_same, gradients, mean_square, mlp
+from training import (
+    assert_keeps_budget,
+    assert_same,
+    assert_trains_as_eager,
+    gradients,
+    mean_square,
+    measured_peak,
+    mlp,
+)
 
 import lowwater
 
@@ -87,6 +95,16 @@ def test_weight_gradients_leave_before_the_backward_ends():
     step = lowwater.fit(mean_square, "min")
     step(model, x).backward()
     assert peak_bytes(lambda: step(model, x).backward()) < 2 * model[0].weight.nbytes
+
+
+def test_a_tied_weights_gradients_are_added_in_place():
+    def tied(model, ids):
+        return nn.functional.linear(model(ids).tanh(), model.weight).square().mean()
+
+    model, ids = nn.Embedding(4096, 256), torch.arange(4)
+    budget = int(2.1 * model.weight.nbytes)
+    step = assert_trains_as_eager(tied, model, [(ids,)] * 3, budget, exact=True)
+    assert assert_keeps_budget(step, model, ids) < measured_peak(tied, model, ids)
 
 
 def test_clipping_and_a_gradient_scaler(loss):

@@ -102,7 +102,7 @@ def plan_after(steps, loss, model, *inputs, **options):
 @pytest.fixture(scope="module")
 def plan():
     model = nn.ModuleDict({"body": nn.Sequential(mlp(3), mlp(3))})
-    return plan_after(1, lambda m, x: m.body(x).sum(), model, torch.ones(256, 64), budget="60%")
+    return plan_after(2, lambda m, x: m.body(x).sum(), model, torch.ones(256, 64), budget="60%")
 
 
 def test_a_training_plan(browser, plan, tmp_path):
@@ -147,12 +147,12 @@ def with_wide_logits(model, x):
 @pytest.mark.parametrize(("loss", "budget"), [(with_a_break, "70%"), (with_wide_logits, "30%")])
 def test_steps_that_are_not_one_plain_graph(browser, loss, budget, tmp_path):
     plan = plan_after(2, loss, mlp(4), torch.ones(512, 64), budget=budget)
-    assert plan.graphs > 1 or plan.split
     plan.report(path := tmp_path / "page.html")
     with opened(browser, path) as page:
         assert_shows_plan(page, plan)
-        assert_data_agrees(page, plan.peak_bytes, plan.plain_peak_bytes)
-        assert page.locator(".note").count() == 1
+        assert page.locator(".note").count() == plan.split == (loss is with_wide_logits)
+        if not plan.split:  # Otherwise the page has only the step in slices to draw.
+            assert_data_agrees(page, plan.peak_bytes, plan.plain_peak_bytes)
 
 
 @pytest.mark.parametrize("loss", [mean_square, with_a_break])

@@ -15,6 +15,8 @@ NEVER = 2**64 - 1
 """A width that no tensor exceeds."""
 
 _KEPT = 24
+# Many steps follow a plan, so a search within a budget goes on for this many times the default.
+_PATIENCE = 10
 # Courses whose peaks are within this factor of each other share a plan.
 _JITTER = 1.05
 # Which results are deferred depends on the budget, so a step in slices may need a little more
@@ -91,6 +93,8 @@ class Courses:
         """The latest first."""
         self.roomy: tuple[int, Known] | None = None
         """The bytes of the latest step's inputs and its course, if it needed little room."""
+        self.has_ties = False
+        """Whether a large weight has been seen to take several gradients."""
         self.trusts_beginnings = True
         """Whether a step that began as the last one did has always gone on so."""
 
@@ -145,6 +149,7 @@ class Courses:
             planned = [] if thoroughly else [k for k in self.recent if k.planned]
             like = next((k.planned for k in planned if course.resembles(k.course)), None)
             effort = SEEDED_EFFORT if like else QUICK_EFFORT if planned else 1.0
+            effort *= 1 if known.budget is None else _PATIENCE
             found = search(
                 lowered.graph,
                 budget=known.budget,
@@ -163,7 +168,8 @@ class Courses:
         least = max(planned.peak_bytes, measured + CALLERS_SCALARS)
         least = int(least * _SLICING_MARGIN) if known.slicing.is_used else least
         cause = planned.peak_cause
-        idle = planned.lowered.idle(planned.outcome["peak_op"] or 0)
+        op = planned.outcome["peak_op"]
+        idle = None if op is None else planned.lowered.idle(op)
         if idle is not None and idle[0] >= _NAMED_SHARE * least:
             cause += (
                 f". Your code then still names {show_bytes(idle[0])} of tensors, such as {idle[1]},"
@@ -174,15 +180,15 @@ class Courses:
     def report(self, known: Known, budget: int, measured: int, graphs: int) -> Plan:
         planned, slicing = self.plan(known), known.slicing
         graph, outcome = planned.lowered.graph, planned.outcome
-        # The caller's scalars are not among what we measure.
-        most = max(planned.peak_bytes, measured + CALLERS_SCALARS)
+        # We measure the loss's own gradient, and not the rest of the caller's scalars.
+        most = max(planned.peak_bytes, measured + CALLERS_SCALARS // 2)
         peak = most if self.limit.is_lowest else max(min(most, budget), measured)
         sliced_flops = slicing.repeated_flops / max(known.course.flops, 1)
         return Plan(
             peak_bytes=peak,
             budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,
             plain_peak_bytes=outcome["plain_peak_bytes"] + slicing.whole_bytes,
-            floor_bytes=max(outcome["floor_bytes"], slicing.whole_bytes),
+            floor_bytes=max(known.needs.floor, slicing.whole_bytes),
             extra_flops=outcome["added_flops"] + sliced_flops,
             extra_cost=outcome["added_cost"] + sliced_flops,
             split=slicing.is_used,

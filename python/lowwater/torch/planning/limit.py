@@ -31,7 +31,8 @@ class Limit:
             self.bytes = max(budgets.automatic_bytes(device, trained, held), held)
 
     def for_peak(self, plain_peak: int) -> int:
-        return int(plain_peak * self.share) if self.bytes is None else self.bytes
+        share = max(int(plain_peak * self.share), budgets.CALLERS_SCALARS)
+        return share if self.bytes is None else self.bytes
 
     def grant(self, budget: int) -> int:
         self.granted = max(self.granted, budget)

@@ -14,6 +14,7 @@ from lowwater.torch import compat
 from lowwater.torch.planning.budget import CALLERS_SCALARS, automatic_bytes
 from lowwater.torch.planning.courses import NEVER, Courses, Known
 from lowwater.torch.planning.outcome import Outcome
+from lowwater.torch.recording import ties
 from lowwater.torch.recording.deferring import nodes
 from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.rehearsal import Rehearsal, Seed
@@ -203,7 +204,7 @@ class Decisions:
             return
         if max(known.plain_bytes * growth, needs.plain) > budget or self._slicer.has_deferred:
             step.guard_sources(needs.largest)
-        if self._slicer.watches_backward:
+        if self._slicer.watches_backward or self._courses.has_ties:
             self._hook(seeds())
 
     def _settle_by_experience(self, needs: _core.Needs, seeds: Seeds) -> bool:
@@ -270,8 +271,11 @@ class Decisions:
         raise self._courses.refusal(known, known.budget or 0, self._outcome.account.peak)
 
     def _hook(self, seeds: Sequence[Seed]) -> None:
+        roots = [node for node, _, _ in seeds]
         if self._slicer.watches_backward:
-            nodes.hook(self._slicer, [node for node, _, _ in seeds], self._first_node)
+            nodes.hook(self._slicer, roots, self._first_node)
+        if self._courses.has_ties:
+            ties.hook(roots, self._first_node)
 
     def _ladder(self, needs: _core.Needs) -> Iterator[int]:
         yield NEVER
@@ -293,7 +297,9 @@ class Decisions:
             if self.can_rehearse:
                 around_node = partial(nodes.run_as_hooked, self._slicer, self._first_node)
                 with torch.no_grad(), compat.without_torch_function():
-                    Rehearsal(recorder, self._first_node, around_node).run(seeds)
+                    rehearsal = Rehearsal(recorder, self._first_node, around_node)
+                    rehearsal.run(seeds)
+                self._courses.has_ties |= bool(rehearsal.tied)
             else:
                 step.unpack_in_reverse()
         except RuntimeError as error:

@@ -16,7 +16,7 @@ from torch import Tensor
 from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.compat import Node
-from lowwater.torch.recording import backward_graph
+from lowwater.torch.recording import backward_graph, ties
 
 Gradients = Sequence[Tensor | None]
 Seed = tuple[Node, int, Tensor | None]
@@ -32,12 +32,14 @@ class Rehearsal:
     ) -> None:
         self._recorder, self._first_node, self._around_node = recorder, first_node, around_node
         self._inputs: dict[Node, dict[int, Tensor]] = {}
+        self.tied: set[Node] = set()
         self._is_shared = False
         """Some of the graph was saved by hooks that are not ours, as under a checkpoint."""
 
     def run(self, seeds: Sequence[Seed]) -> None:
         waits = backward_graph.edges_into((node for node, _, _ in seeds), self._first_node)
         inside = {node for node in waits if backward_graph.is_inside(node, self._first_node)}
+        self.tied = {node for node, edges in waits.items() if ties.is_tie(node, edges)}
         saved = {node: self._saved(node) for node in inside}
         self._is_shared = None in saved.values()
         for node, index, gradient in seeds:
@@ -113,7 +115,7 @@ class Rehearsal:
     def _deliver(self, node: Node, index: int, gradient: Tensor) -> None:
         inputs = self._inputs.setdefault(node, {})
         if index not in inputs:
-            inputs[index] = gradient
+            inputs[index] = ties.without_base(gradient) if node in self.tied else gradient
         elif inputs[index] is not gradient and self._is_sole_owner(inputs[index]):
             inputs[index].add_(gradient)
         else:

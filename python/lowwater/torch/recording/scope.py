@@ -52,7 +52,7 @@ class Scope:
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
         self.step = Step(self._context, device)
-        self._is_pushed = self._has_hooks = self._has_run_backward = False
+        self._is_pushed = self._is_cancelled = self._has_hooks = self._has_run_backward = False
 
     def open(self, input_bytes: int | None = None) -> None:
         """With the size of its inputs, a step that has had room to spare need not be recorded."""
@@ -68,11 +68,15 @@ class Scope:
 
     def close(self, result: Any = None, error: BaseException | None = None) -> None:
         """Raises `BudgetError` if the step, or the backward that is to come, does not fit."""
-        interception.thread.scope, step, is_cancelled = None, self.step, not self._is_pushed
+        interception.thread.scope, step = None, self.step
         interception.while_open.__exit__()
         self._pop()
         try:
-            if error is None and not is_cancelled and (step.saved or not self._has_run_backward):
+            if (
+                error is None
+                and not self._is_cancelled
+                and (step.saved or not self._has_run_backward)
+            ):
                 step.end_forward(result)
             else:
                 step.is_recording = False
@@ -103,7 +107,7 @@ class Scope:
     def cancel(self) -> None:
         """Another route takes the step over."""
         self.pause()
-        self._pop()
+        self._is_cancelled = True
 
     def _push(self) -> None:
         self.step.push_mode()

@@ -26,7 +26,8 @@ class Compiled:
         self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Callable[[], Plan | None]]:
         """The step's result, and a function that gives its plan."""
-        entry = self._entry([*args, *kwargs.values()])
+        with scope.lifted():
+            entry = self._entry([*args, *kwargs.values()])
         call = _Call(self._whole, self._pieces, scope)
         with region.running(call, (args, kwargs)):
             result = entry(self._step, args, kwargs)
@@ -63,4 +64,5 @@ class _Call:
             return self._pieces.call(self._scope, invocation, plain)
         self.is_whole = True
         self._scope.cancel()
-        return self._whole.call(invocation, plain)
+        with compat.without_dispatch_modes():
+            return self._whole.call(invocation, plain)
