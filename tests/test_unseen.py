@@ -119,6 +119,16 @@ def test_a_numpy_buffer_that_is_refilled_within_the_forward():
     assert_trains_as_eager(loss, mlp(), [(X,)] * 3)
 
 
+def test_one_element_of_a_large_input_changed_within_the_forward():
+    def loss(model, x):
+        array = np.zeros((8, 1024, 64), np.float32)
+        hidden = model[:3](x + torch.from_numpy(array).sum(0))
+        array[3, 517, 13] += 1
+        return mean_square(model[3:], hidden + torch.from_numpy(array).sum(0))
+
+    assert_trains_as_eager(loss, mlp(), [(X,)] * 3, "2MiB")
+
+
 def test_one_element_of_a_weight_changed_through_data_raises():
     model, step = mlp(), lowwater.fit(mean_square, "min")
     for _ in range(2):

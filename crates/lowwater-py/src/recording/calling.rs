@@ -1,18 +1,19 @@
 //! Runs a kernel call for the first time, and records it.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 
 use lowwater_record::{Call, Made, Origin, Others, ValueId, Work};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
-use rustc_hash::{FxBuildHasher, FxHasher};
+use rustc_hash::FxBuildHasher;
 
 use super::arguments::{Argument, Recipe, Window, flatten};
+use super::operands::Operands;
 use super::operators::Operator;
 use super::recorder::Recorder;
-use super::sources::{LITERAL_BYTES, copy_bytes, is_parameter};
+use super::sources::{LITERAL_BYTES, SMALL_BYTES, copy_bytes};
 use super::state::{Shared, State};
 use super::storages::{Slot, Stored, length};
 use super::torch::{torch, untraced};
@@ -29,24 +30,6 @@ pub struct Dispatched<'a, 'py> {
     pub operator: &'a Operator,
     pub args: &'a Bound<'py, PyTuple>,
     pub kwargs: Option<&'a Bound<'py, PyDict>>,
-}
-
-/// What a call's arguments show before it runs.
-#[derive(Default)]
-struct Operands<'py> {
-    args: Vec<Argument>,
-    kwargs: Vec<(Py<PyAny>, Argument)>,
-    reads: Vec<ValueId>,
-    /// Each value that it changes, with its storage and the bytes that it writes.
-    changes: Vec<(ValueId, Stored<'py>, u64)>,
-    /// Tensors from outside that it changes, which a refusal must put back.
-    outside: Vec<Bound<'py, PyAny>>,
-    /// Every storage that it is given.
-    keys: Vec<usize>,
-    to_copy: Vec<ValueId>,
-    moved_bytes: u64,
-    shapes: FxHasher,
-    is_unrepeatable: bool,
 }
 
 impl<'py> Dispatched<'_, 'py> {
@@ -256,7 +239,11 @@ impl<'py> Dispatched<'_, 'py> {
             let source = state.slots[value].source.as_ref();
             source.is_some_and(|it| !it.is_parameter && it.span.len() as u64 > GATHER_RATIO * made)
         };
+        // What others can write to is copied, unless keeping the results is cheaper.
+        let mut exposed = state.exposed(py, &operands.reads)?;
+        let most = (2 * (made + replaced)).max(SMALL_BYTES as u64);
         let is_unrepeatable = operands.is_unrepeatable
+            || exposed.iter().any(|&(_, bytes)| bytes > most)
             || operator.gathers && operands.reads.iter().any(is_from_a_table);
         let work = self.work(state, &ran, made + operands.moved_bytes, &written)?;
         let call = Call {
@@ -291,6 +278,7 @@ impl<'py> Dispatched<'_, 'py> {
             let copy = ran.copies.iter().find(|(value, _)| *value == old);
             state.pass_on(old, new, copy.map(|(_, copy)| copy))?;
         }
+        state.is_unproven = ran.is_new;
         let is_thorough = (ran.is_new || state.is_suspect()) && !operator.leaves_unwritten;
         for (index, stored) in written.iter().enumerate() {
             state.install(first + index, &stored.storage, is_thorough)?;
@@ -305,7 +293,8 @@ impl<'py> Dispatched<'_, 'py> {
         }
         state.collect(py)?;
         state.account.take_others_peak();
-        Ok((state.exposed(py, &operands.reads, 2 * made)?, state.is_recognized(made)))
+        exposed.retain(|&(value, _)| state.ledger.has_readers(value));
+        Ok((exposed.into_iter().map(|(value, _)| value).collect(), state.is_recognized(made)))
     }
 
     fn work(&self, state: &State, ran: &Ran, moved: u64, written: &[&Stored]) -> PyResult<Work> {
@@ -335,111 +324,7 @@ struct Ran<'py> {
     copies: Vec<(ValueId, Bound<'py, PyAny>)>,
 }
 
-impl<'py> Operands<'py> {
-    fn note(&mut self, stored: &Stored) -> PyResult<(Window, u64)> {
-        let py = stored.tensor.py();
-        let bytes: u64 = stored.tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-        self.moved_bytes += bytes.min(length(&stored.storage)? as u64);
-        self.keys.push(stored.key());
-        Ok((Window::of(&stored.tensor)?, bytes))
-    }
-
-    /// It stays pinned until the call is over, since nothing else may want it yet.
-    fn add_read(&mut self, state: &mut State, value: ValueId) {
-        if !self.reads.contains(&value) {
-            state.ledger.pin(value);
-            self.reads.push(value);
-        }
-    }
-
-    fn read(
-        &mut self,
-        state: &mut State,
-        stored: &Stored,
-        operator: &Operator,
-    ) -> PyResult<Argument> {
-        let py = stored.tensor.py();
-        let (window, _) = self.note(stored)?;
-        if operator.flops.is_some() {
-            let is_trained = stored.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-            (window.shape_hash(py)?, is_trained).hash(&mut self.shapes);
-        }
-        let made = state.made_on(stored);
-        // Forward mode has tensors of zeros with no memory, which no window could describe.
-        if made.is_none()
-            && stored.tensor.call_method0(intern!(py, "_is_zerotensor"))?.is_truthy()?
-        {
-            self.is_unrepeatable = true;
-            return Ok(Argument::Plain(py.None()));
-        }
-        let value = match made.filter(|value| self.reads.contains(value)) {
-            Some(value) => value,
-            None => state.read(stored, &window)?,
-        };
-        self.add_read(state, value);
-        Ok(Argument::Tensor(value, window))
-    }
-
-    fn write(
-        &mut self,
-        state: &mut State,
-        stored: Stored<'py>,
-        is_statistic: bool,
-    ) -> PyResult<Argument> {
-        let py = stored.tensor.py();
-        let (window, bytes) = self.note(&stored)?;
-        self.moved_bytes += bytes;
-        let Some(mut value) = state.made_on(&stored) else {
-            if !state.is_unclaimed(&stored)? {
-                self.outside.push(stored.tensor.clone());
-            }
-            self.to_copy.extend(state.write_source(&stored, &window)?);
-            self.is_unrepeatable |= !is_statistic;
-            return Ok(Argument::Plain(py.None()));
-        };
-        if !self.reads.contains(&value) && state.slots[value].unwritten == 0 {
-            value = state.verified(py, value)?;
-        }
-        self.add_read(state, value);
-        if let Some((.., total)) = self.changes.iter_mut().find(|(old, ..)| *old == value) {
-            *total += bytes;
-            return Ok(Argument::Tensor(value, window));
-        }
-        let is_root = state.ledger.is_root(value);
-        let is_copied = match is_root {
-            true => state.is_worth_copying(value, length(&stored.storage)?),
-            false => state.ledger.plan_keeps(value),
-        };
-        self.is_unrepeatable |= is_root;
-        self.to_copy.extend(is_copied.then_some(value));
-        self.changes.push((value, stored, bytes));
-        Ok(Argument::Tensor(value, window))
-    }
-}
-
 impl State {
-    /// The value that a tensor is on, for something that is about to read it.
-    pub fn read(&mut self, stored: &Stored, window: &Window) -> PyResult<ValueId> {
-        let py = stored.tensor.py();
-        let made = self.made_on(stored);
-        if made.is_some() || self.is_unclaimed(stored)? {
-            if !is_parameter(&stored.tensor)? && !self.written_sources.contains(&stored.key()) {
-                return match made {
-                    Some(value) => self.verified(py, value),
-                    None => self.written_unseen(&stored.storage, stored.is_on_host, None),
-                };
-            }
-            if let Some(value) = made.filter(|&value| self.ledger.is_kept(value)) {
-                return self.verified(py, value);
-            }
-            // A weight that was gathered for this step is its wrapper's to free and to fill again.
-            made.inspect(|&value| self.ledger.spoil(value));
-            self.collect(py)?;
-            self.written_sources.insert(stored.key());
-        }
-        self.read_source(stored, window)
-    }
-
     fn note_scalar(&mut self, tensor: &Bound<PyAny>) -> PyResult<()> {
         if self.scalars.len() >= 2 * SCALARS_KEPT {
             self.scalars.drain(..SCALARS_KEPT);

@@ -8,6 +8,7 @@ mod allocator;
 mod arguments;
 mod calling;
 mod courses;
+mod operands;
 mod operators;
 mod recorder;
 mod repeating;

@@ -52,6 +52,10 @@ pub struct Memo<T>(Mutex<FxHashMap<u64, T>>);
 impl<T: Clone> Memo<T> {
     const CAPACITY: usize = 1 << 16;
 
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
     /// Also returns whether the entry is new.
     pub fn get_or(&self, key: u64, find: impl FnOnce() -> PyResult<T>) -> PyResult<(T, bool)> {
         if let Some(found) = self.0.lock().get(&key) {

@@ -78,7 +78,7 @@ impl Saved {
         let mut state = shared.lock(py);
         let value = match &stored {
             Some(stored) if shared.is_recording.load(Relaxed) && !recorder.get().is_dozing() => {
-                state.to_keep(stored, keeper)?
+                state.value_to_keep(stored, keeper)?
             }
             _ => None,
         };
@@ -273,7 +273,7 @@ impl State {
     }
 
     /// The value to keep for `keeper`, unless the tensor itself is to be held.
-    fn to_keep(&mut self, stored: &Stored, keeper: Keeper) -> PyResult<Option<ValueId>> {
+    fn value_to_keep(&mut self, stored: &Stored, keeper: Keeper) -> PyResult<Option<ValueId>> {
         let is_ours = || PyResult::Ok(self.made_on(stored).is_some() || self.is_unclaimed(stored)?);
         if keeper == Keeper::Deferred {
             return self.read(stored, &Window::of(&stored.tensor)?).map(Some);

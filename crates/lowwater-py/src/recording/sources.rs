@@ -86,7 +86,9 @@ impl State {
             known.start <= span.start && span.end <= known.end
         };
         if let Some(value) = self.sources_on(stored).into_iter().rfind(covers) {
-            if !self.slots[value].has_changed(py, false)? {
+            if !self.slots[value]
+                .has_changed(py, self.is_suspect() || !self.source(value).is_parameter)?
+            {
                 return Ok(value);
             }
             self.suspect();
@@ -106,7 +108,8 @@ impl State {
         let value = self.ledger.add_source();
         let source = Some(Box::new(source));
         self.slots.push(Slot { is_on_host: stored.is_on_host, source, ..Slot::default() });
-        self.install(value, &stored.storage, false)?;
+        let is_open = self.is_unproven || !is_parameter && is_exposed(&stored.storage)?;
+        self.install(value, &stored.storage, stored.is_on_host && (is_open || self.is_suspect()))?;
         if is_parameter {
             // So that it has one id, whatever becomes of the calls that read it.
             self.ledger.pin(value);
@@ -140,18 +143,16 @@ impl State {
                 || self.ledger.cost_of_cutting(value).is_none_or(|cost| cost >= bytes as u64))
     }
 
-    /// The sources that a call read which others can write to at any time, unless they are large.
-    pub fn exposed(&self, py: Python, reads: &[ValueId], most: u64) -> PyResult<Vec<ValueId>> {
+    /// The sources that a call read and others can write to at any time, with the bytes of each.
+    pub fn exposed(&self, py: Python, reads: &[ValueId]) -> PyResult<Vec<(ValueId, u64)>> {
         let mut found = Vec::new();
         for &value in reads {
             let slot = &self.slots[value];
             if let (Some(source), Some(storage)) = (&slot.source, &slot.storage)
                 && !(source.is_parameter || source.is_copy)
-                && source.span.len() as u64 <= most.max(SMALL_BYTES as u64)
-                && self.ledger.has_readers(value)
                 && is_exposed(storage.bind(py))?
             {
-                found.push(value);
+                found.push((value, source.span.len() as u64));
             }
         }
         Ok(found)
@@ -213,6 +214,7 @@ impl State {
             // On another device a checksum would wait for all the work that is queued.
             let print = slot.fingerprint(py, slot.is_on_host)?;
             if !slot.print.agrees_with(print) {
+                self.suspect();
                 self.ledger.spoil(value);
                 continue;
             }

@@ -77,6 +77,8 @@ pub struct State {
     pub first_node: Option<u64>,
     /// A call whose operand was found changed, for the error that may follow.
     pub changed: Option<CallId>,
+    /// No earlier step made the latest call after the same calls.
+    pub is_unproven: bool,
     pub polls: usize,
     tended_at: u64,
 }
@@ -93,6 +95,7 @@ pub struct Shared {
 
 impl Shared {
     pub fn new(account: Arc<Counters>, sightings: Py<Sightings>, rates: Rates) -> Arc<Self> {
+        let is_unproven = sightings.get().origins.is_empty();
         let state = State {
             ledger: Ledger::default(),
             account: account.clone(),
@@ -117,6 +120,7 @@ impl Shared {
             watched: None,
             first_node: None,
             changed: None,
+            is_unproven,
             polls: 0,
             tended_at: account.total(),
         };

@@ -181,7 +181,7 @@ impl State {
         let Some(storage) = slot.storage.as_ref().map(|it| it.bind(py).clone()) else {
             return Ok(value);
         };
-        if is_exposed(&storage)? {
+        if slot.print.is_thorough() && is_exposed(&storage)? {
             self.suspect();
         }
         if slot.unwritten > 0 || slot.has_changed(py, true)? {

@@ -212,11 +212,9 @@ impl Ledger {
     pub fn end_rehearsal(&mut self) -> Course {
         let foreseen = self.course.clone();
         if let Some((guides, moments, holds)) = self.following.rehearsal.take() {
-            for hold in self.course.holds[holds..].to_vec() {
-                if self.states[hold.value].hold >= Some(holds) {
-                    self.release(hold.value);
-                }
-            }
+            let mut rehearsed = self.in_use.clone();
+            rehearsed.retain(|&value| self.states[value].hold >= Some(holds));
+            rehearsed.into_iter().for_each(|value| self.release(value));
             self.course.moments.truncate(moments);
             self.course.holds.truncate(holds);
             for hold in self.course.holds.iter_mut().filter(|hold| hold.moments.end != usize::MAX) {

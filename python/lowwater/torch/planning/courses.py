@@ -36,6 +36,13 @@ class Slicing:
     repeated_flops: int = 0
     whole_bytes: int = 0
     """About what its widest chain would have held whole."""
+    assembled_bytes: int = 0
+    """How much of that it held after all."""
+
+    def plain_bytes(self, needs: _core.Needs) -> int:
+        """The peak with nothing recomputed and nothing in slices."""
+        whole = needs.plain_forward + self.whole_bytes - self.assembled_bytes
+        return max(needs.plain, whole) + CALLERS_SCALARS
 
 
 @dataclass(frozen=True)
@@ -187,7 +194,9 @@ class Courses:
         return Plan(
             peak_bytes=peak,
             budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,
-            plain_peak_bytes=outcome["plain_peak_bytes"] + slicing.whole_bytes,
+            plain_peak_bytes=slicing.plain_bytes(known.needs)
+            if slicing.whole_bytes
+            else outcome["plain_peak_bytes"],
             floor_bytes=max(known.needs.floor, slicing.whole_bytes),
             extra_flops=outcome["added_flops"] + sliced_flops,
             extra_cost=outcome["added_cost"] + sliced_flops,

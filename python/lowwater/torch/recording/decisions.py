@@ -313,7 +313,7 @@ class Decisions:
         if is_refused:
             return None
         needs = course.needs()
-        plain = needs.plain + slicing.whole_bytes + CALLERS_SCALARS
+        plain = slicing.plain_bytes(needs)
         budget = self._budget_for(plain) or None
         return Known(course, needs, budget, self._largest_weight, slicing)
 
@@ -355,7 +355,7 @@ class Decisions:
         slicing = self._slicer.summary()
         budget: int | None = self._budget
         if self._limit.share:
-            plain = needs.plain + slicing.whole_bytes + CALLERS_SCALARS
+            plain = slicing.plain_bytes(needs)
             budget = max(self._budget, self._limit.for_peak(plain))
         known = Known(course, needs, budget, self._largest_weight, slicing)
         if old is not None:

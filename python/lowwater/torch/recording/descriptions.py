@@ -26,7 +26,9 @@ _GATHERING = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.t
 _RESIZING = {aten.resize_, aten.resize_as_}
 PRODUCTS = {aten.addmm.default: 1, aten.baddbmm.default: 1, aten.bmm.default: 0, aten.mm.default: 0}
 """With the position of each one's left factor."""
-_WIDENING = {*PRODUCTS, aten.convolution.default, aten.div.Scalar, aten.new_zeros.default}
+WIDE_GRADIENTS = {aten.div.Scalar, aten.new_zeros.default, aten.nll_loss_backward.default}
+"""The gradients of a mean, a gather and a loss start so."""
+_WIDENING = {*PRODUCTS, *WIDE_GRADIENTS, aten.convolution.default}
 
 
 @dataclass(frozen=True)

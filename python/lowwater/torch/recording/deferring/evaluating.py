@@ -59,13 +59,31 @@ class Evaluator:
 
         operands = tuple(part.fetch() for part in leaves)
         room = allowance - recorder.fixed_bytes() - sum(part.value.bytes for part in targets)
+        spare = self._worth_assembling(chain, leaves, room) if recorder.is_recording else None
+        if spare is not None and spare not in targets:
+            trace, room = (
+                programs.trace_of(chain, leaves, [*targets, spare]),
+                room - spare.value.bytes,
+            )
         piece = max(min(allowance // _SLICE_OF_BUDGET, room // _SLICE_OF_ROOM), 1)
         slices = min(1 << (max(widest - 1, 0) // piece).bit_length(), _MOST_SLICES)
         program = programs.program_for(trace, slices)
         self._note_run(chain, COPIES * widest * program.is_split)
         with compat.without_autocast(), torch.no_grad():
             results: Sequence[Tensor] = recorder.call(program, operands, None, program.description)
-        return results
+        if spare is not None and spare not in targets:
+            spare.assembled = recorder.refer(results[-1])
+            self.note(replace(self.so_far, assembled_bytes=spare.value.bytes))
+        return results[: len(targets)]
+
+    @staticmethod
+    def _worth_assembling(chain: list[Deferred], leaves: list[Part], room: int) -> Part | None:
+        """A chain's one saved result, if it fits beside another such or a weight's gradient."""
+        saved = [part for deferred in chain for part in deferred.parts.values() if part.is_saved]
+        if len(saved) != 1 or saved[0].assembled is not None or not any(d.flops for d in chain):
+            return None
+        beside = max(part.value.bytes for part in (*leaves, saved[0]))
+        return saved[0] if saved[0].value.bytes + beside <= room else None
 
     def _promote(self, chain: list[Deferred], targets: list[Part]) -> list[Tensor]:
         """Make the calls whole after all, each recorded as the user's code asked for it."""

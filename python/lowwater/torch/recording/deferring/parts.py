@@ -25,6 +25,10 @@ class Part:
     copy: Tensor | None = None
     is_end: bool = False
     """It comes of a product or a sum over a wide result, and is no use in pieces."""
+    is_saved: bool = False
+    """Autograd saved it for the backward."""
+    assembled: _core.Saved | None = None
+    """A pass in slices put it together too, and a backward with the room may read that."""
 
     @property
     def id(self) -> int:

@@ -23,13 +23,13 @@ from lowwater.torch.recording.deferring.evaluating import COPIES, Evaluator
 from lowwater.torch.recording.deferring.lifting import Lifter
 from lowwater.torch.recording.deferring.parts import Deferred, Part, chain_of, layout_of, numbers
 from lowwater.torch.recording.deferring.stand_in import Cell, StandIn
+from lowwater.torch.recording.descriptions import WIDE_GRADIENTS
 from lowwater.torch.trace import CPU, Ref, Value, map_leaves
 
 # A forward may hold this many wide results. One under a share of the budget is never wide.
 _CROWDING, _NEGLIGIBLE = 5, 32
 # Under a share of a peak that is not yet known, only a head widens enough to be sure of.
 _SURE_WIDENING = 16
-_ONLY_IN_BACKWARD = {aten.div.Scalar, aten.new_zeros.default}
 _RETYPING = {aten._conj, aten._neg_view, aten.view_as_complex, aten.view_as_real}
 
 _exposed: "weakref.WeakSet[Slicer]" = weakref.WeakSet()
@@ -83,7 +83,7 @@ class Slicer:
 
     def begin_chain(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A stand-in for the result, or None if the call should simply run."""
-        if not (self.is_in_node or (self._recorder.is_recording and op not in _ONLY_IN_BACKWARD)):
+        if not (self.is_in_node or (self._recorder.is_recording and op not in WIDE_GRADIENTS)):
             return None
         result, operand = widths.sizes_of(op, args)
         is_sure = self._settings.budget.kind != "percent" or self._recorder.is_in_backward

@@ -9,6 +9,7 @@ from torch import Tensor
 from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.kernels import execution
+from lowwater.torch.planning.courses import NEVER
 from lowwater.torch.recording.deferring.parts import Part, layout_of
 from lowwater.torch.recording.packing import Version
 from lowwater.torch.trace import Ref, Value
@@ -105,6 +106,7 @@ class SavedStandIn:
     def __init__(self, recorder: _core.Recorder, tensor: StandIn) -> None:
         self.recorder = recorder
         self._cell, self._ref, self._version = tensor.cell, tensor.ref, Version(tensor)
+        self._cell.part.is_saved = True
 
     def fetch(self) -> Tensor:
         self._version.check()
@@ -112,6 +114,8 @@ class SavedStandIn:
         cell = self._cell
         if cell.tensor is not None:
             return cell.window(cell.tensor, self._ref)
+        if cell.part.assembled is not None and self.recorder.lifted_bytes == NEVER:
+            return cell.window(cell.part.assembled.fetch(), self._ref)
         if cell.part.saved is None:
             return StandIn(cell, self._ref)
         # It was made whole after all, and the backward may yet want it in pieces.

@@ -30,7 +30,8 @@ def sizes_of(op: Any, args: Sequence[Any]) -> tuple[int, int]:
         images, filters, _, stride, _, _, is_transposed = args[:7]
         grown = images.nbytes // max(images.shape[1], 1) * filters.shape[0] // prod(stride)
         return 0 if is_transposed else grown, images.nbytes
-    # The gradients of a gather and of a mean start so.
+    if op is aten.nll_loss_backward.default:
+        return args[1].nbytes, 1
     if op is aten.new_zeros.default:
         return prod(args[1]) * args[0].itemsize, 1
     return args[0].nbytes, _stored_bytes(args[0])
