@@ -233,3 +233,31 @@ def test_hooks_and_grad_get_real_tensors():
         seen.append(logits.grad)
     assert {type(tensor) for tensor in (*seen, *gradients(model))} == {torch.Tensor}
     torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_an_assignment_to_data_to_or_from_a_stand_in():
+    def loss(model, x, y):
+        logits, shadow = model.head(x), torch.empty(0)
+        logits.data = logits.data.tanh()
+        shadow.data = logits[:2].detach()
+        return F.cross_entropy(logits, y) * shadow.abs().mean()
+
+    assert_trains(loss, Classifier(), BATCH, 5 * LOGITS_BYTES // 2)
+
+
+def test_deferred_logits_outlive_a_change_to_a_frozen_weight():
+    model = lowwater.fit(Classifier(), LOGITS_BYTES // 4)
+    model.head.requires_grad_(False)
+    loss, logits = model(*BATCH)
+    loss.backward()
+    through_data(model)
+    torch.testing.assert_close(logits + 0, Classifier()(*BATCH)[1])
+
+
+def test_the_least_budget_allows_for_the_results_that_it_would_not_defer():
+    def loss(model, x, _):
+        choices = torch.distributions.Categorical(logits=model.head(model.body(x)))
+        return -choices.log_prob(choices.sample()).mean() - choices.entropy().mean()
+
+    model = Classifier()
+    assert_trains(loss, model, BATCH, least_budget(loss, model, *BATCH))

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from needs import cpp_compiler
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.attention.flex_attention import flex_attention
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from training import (
     assert_keeps_budget,
     assert_same,
@@ -89,6 +90,14 @@ def test_a_checkpoint_around_such_a_write_keeps_the_peak_that_it_has_alone():
     model = mlp(depth=12)
     budget = int(1.05 * measured_peak(loss, model, X))
     assert_keeps_budget(assert_trains_as_eager(loss, model, [(X,)] * 3, budget), model, X)
+
+
+def test_a_selective_checkpoint():
+    def loss(model, x):
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        return checkpoint(model, x, use_reentrant=False, context_fn=contexts).square().mean()
+
+    assert_trains_as_eager(loss, mlp(), [(X,)] * 3)
 
 
 @pytest.mark.parametrize("make", [torch.from_numpy, torch.tensor], ids=["numpy", "data"])

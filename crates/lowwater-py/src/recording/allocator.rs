@@ -70,14 +70,15 @@ unsafe extern "C" fn delete(address: *mut c_void) {
 
 /// glibc keeps freed blocks of up to 32 MiB resident, and often cannot use the holes again.
 unsafe fn return_pages(address: usize, bytes: usize) {
-    const LEAST_BYTES: usize = 1 << 20;
-    /// A multiple of every page size.
-    const PAGE: usize = 64 << 10;
-    let (start, end) = (address.next_multiple_of(PAGE), (address + bytes) / PAGE * PAGE);
+    const LEAST_BYTES: usize = 128 << 10;
     #[cfg(target_os = "linux")]
     if bytes >= LEAST_BYTES {
         // SAFETY: these pages lie inside a block whose contents nobody wants.
-        unsafe { libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED) };
+        unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let (start, end) = (address.next_multiple_of(page), (address + bytes) / page * page);
+            libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED);
+        }
     }
 }
 

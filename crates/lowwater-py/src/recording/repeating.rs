@@ -238,12 +238,13 @@ impl State {
 
     fn lost(&self, value: ValueId) -> PyErr {
         let call = self.changed.or(self.ledger.writer(value));
-        let origin = call.map(|call| self.ledger.call(call).origin.clone()).unwrap_or_default();
+        let reader = call.map(|call| &self.ledger.call(call).origin);
+        let reader =
+            reader.map_or("a deferred result".into(), |it| format!("{} ({})", it.kind, it.line));
         PyRuntimeError::new_err(format!(
             "one of the variables needed for gradient computation has been modified by an inplace \
-             operation: a tensor behind {} ({}) was changed or freed after the forward read it, \
-             and a result that was dropped cannot be made again without it",
-            origin.kind, origin.line
+             operation: a tensor behind {reader} was changed or freed after the forward read it, \
+             and a result that was dropped cannot be made again without it"
         ))
     }
 }

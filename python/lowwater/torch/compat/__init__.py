@@ -5,7 +5,7 @@ This file has those of tensors, operators, autograd and the profiler.
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -44,7 +44,6 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
-push_saved_tensor_hooks: Callable[[Any, Any], None] = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
 are_saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 without_subclasses: Callable[[], AbstractContextManager[Any]] = _C._DisableTorchDispatch
@@ -173,9 +172,17 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         _C._autograd._saved_tensors_hooks_set_tracing(before)
 
 
-def innermost_pack_hook() -> Any:
+def push_saved_tensor_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+    """Selective checkpointing refuses to run under hooks, unless they are marked as its own kind."""
+    marked: Any = partial(pack)
+    marked._checkpoint_internal, marked._user_hooks = True, None
+    _C._autograd._push_saved_tensors_default_hooks(marked, unpack)
+
+
+def innermost_packer() -> Any:
+    """The object whose method packs what autograd saves now, if we pushed that."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0]
+    return getattr(getattr(hooks and hooks[0], "func", None), "__self__", None)
 
 
 # Dispatch modes

@@ -21,7 +21,7 @@ class Patches:
     """They are global, so they stay from the first thread's entry to the last one's exit."""
 
     def __init__(self, *patches: Patch) -> None:
-        self._patches, self._lock, self._users = patches, threading.Lock(), 0
+        self._patches, self._lock, self._users = patches, threading.RLock(), 0
         self._originals: list[tuple[Any, str, Any]] = []
 
     def __enter__(self) -> None:

@@ -38,6 +38,17 @@ class Slicing:
     """About what its widest chain would have held whole."""
     assembled_bytes: int = 0
     """How much of that it held after all."""
+    named: frozenset[tuple[int, ...]] = frozenset()
+    """The bytes of the deferred results that the step's code named together, at each moment."""
+
+    def least_from(self, peak: int) -> int:
+        """A larger budget defers less, and what the code names is then real and cannot be dropped."""
+        least = int(peak * _SLICING_MARGIN) if self.is_used else peak
+        while True:
+            real = (sum(size for size in sizes if 3 * size <= least) for sizes in self.named)
+            if (needed := peak + max(real, default=0)) <= least:
+                return least
+            least = needed
 
     def plain_bytes(self, needs: _core.Needs) -> int:
         """The peak with nothing recomputed and nothing in slices."""
@@ -172,8 +183,7 @@ class Courses:
 
     def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
         planned = self.plan(known)
-        least = max(planned.peak_bytes, measured + CALLERS_SCALARS)
-        least = int(least * _SLICING_MARGIN) if known.slicing.is_used else least
+        least = known.slicing.least_from(max(planned.peak_bytes, measured + CALLERS_SCALARS))
         cause = planned.peak_cause
         op = planned.outcome["peak_op"]
         idle = None if op is None else planned.lowered.idle(op)

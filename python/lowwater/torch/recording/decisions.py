@@ -103,7 +103,7 @@ class Decisions:
             self._courses.plan(self._guess)
             self._step.follow(self._courses.guides())
 
-    def settle(self, seeds: Seeds, may_wait: bool) -> None:
+    def settle(self, seeds: Seeds, outputs_bytes: int) -> None:
         """The forward is over. Raises `BudgetError` if the backward is seen not to fit."""
         step, courses = self._step, self._courses
         with courses.lock:
@@ -122,14 +122,14 @@ class Decisions:
                 self._adopt(known, self._budget_of(known), needs, seeds)
             elif not self._settle_by_experience(needs, seeds):
                 step.guard_sources(needs.largest)
-                self._foresee(seeds(), needs, may_wait)
+                self._foresee(seeds(), needs, outputs_bytes)
 
     def resume(self, seeds: Sequence[Seed]) -> None:
         """A backward begins, and the caller has kept of the outputs what it wants."""
         if self.is_waiting and seeds:
             self.is_waiting = False
             with self._courses.lock:
-                self._foresee(seeds, self._step.needs(), may_wait=False)
+                self._foresee(seeds, self._step.needs(), outputs_bytes=0)
 
     def conclude(self, tolerance: int) -> None:
         """A backward is over. Learn from it, and raise if it held more than the budget."""
@@ -240,7 +240,7 @@ class Decisions:
                     return True
         return False
 
-    def _foresee(self, seeds: Sequence[Seed], needs: _core.Needs, may_wait: bool) -> None:
+    def _foresee(self, seeds: Sequence[Seed], needs: _core.Needs, outputs_bytes: int) -> None:
         step, limit = self._step, self._limit
         hard = limit.bytes
         step.set_backward_bytes(_NODE_RESULTS * needs.largest + self._largest_weight)
@@ -253,7 +253,7 @@ class Decisions:
                 if known is not None and self._fits(known, needs):
                     self._hook(seeds)
                     return
-                if may_wait and hard is not None and step.fixed_bytes() > hard / _OUTPUTS_SHARE:
+                if hard is not None and outputs_bytes > hard / _OUTPUTS_SHARE:
                     self.is_waiting, self._budget = True, hard
                     self._outcome.known, self._outcome.budget = (
                         known or self._rehearse((), NEVER),

@@ -57,7 +57,7 @@ def _backward(engine: Callable[..., Any], roots: Sequence[Any], *args: Any, **kw
 
 def _checkpoint_hooks(make_hooks: Callable[[Any], Any], frame: Any) -> Any:
     scope, hooks = _recording(), make_hooks(frame)
-    packer = getattr(compat.innermost_pack_hook(), "__self__", None)
+    packer = compat.innermost_packer()
     if scope is None or compat.running_node() or not isinstance(packer, Step | Checkpoint):
         return hooks
     return Checkpoint(scope.step, hooks)

@@ -102,10 +102,16 @@ class Rehearsal:
                 if self._recorder.was_refused or isinstance(error, torch.OutOfMemoryError):
                     raise
         held = [one.fetch() for one in saved or ()]
-        edges = node.next_functions
-        outputs = [None if target is None else self._filled(target, i, 0) for target, i in edges]
-        del held
-        return outputs
+        taken = max(gradient.numel() for gradient in given.values())
+
+        def output(target: Node, index: int) -> Tensor:
+            shape, dtype, _ = compat.gradient_layouts(target)[index]
+            # A fused loss writes its gradient over what it saved, and must not be refused for more.
+            alike = (t for t in held if (t.shape, t.dtype) == (shape, dtype) and t.numel() > taken)
+            found = next(alike, None)
+            return self._filled(target, index, 0) if found is None else found
+
+        return [None if target is None else output(target, i) for target, i in node.next_functions]
 
     @staticmethod
     def _filled(node: Node, index: int, fill: int) -> Tensor:

@@ -123,7 +123,7 @@ class Scope:
                 compat.pop_saved_tensor_hooks()
 
     def _is_innermost(self) -> bool:
-        is_packing = not self._has_hooks or compat.innermost_pack_hook() == self.step.pack
+        is_packing = not self._has_hooks or compat.innermost_packer() is self.step
         return is_packing and (bool(self.step.waking_bytes) or compat.innermost_mode() is self.step)
 
     def run_backward(self, seeds: Sequence[Seed], run: Callable[[], Any]) -> Any:
@@ -160,7 +160,7 @@ class Scope:
 
     @contextmanager
     def without_hooks(self) -> Iterator[None]:
-        is_lifted = self._has_hooks and compat.innermost_pack_hook() == self.step.pack
+        is_lifted = self._has_hooks and compat.innermost_packer() is self.step
         if is_lifted:
             compat.pop_saved_tensor_hooks()
         try:

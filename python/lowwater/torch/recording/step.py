@@ -173,7 +173,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             roots = backward_graph.likely_roots(returned, scalars, self._first_node)
             return [(root.grad_fn, root.output_nr, None) for root in roots]
 
-        self.decisions.settle(seeds, may_wait=bool(returned))
+        real = (tensor for tensor in returned if type(tensor) is Tensor and not tensor.is_nested)
+        self.decisions.settle(seeds, sum(tensor.numel() * tensor.itemsize for tensor in real))
         if not self.decisions.is_waiting:
             self._journal = None
         hook = partial(_core.untraced, _begin_backward, weakref.ref(self))
@@ -186,7 +187,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     def begin_own_backward(self, seeds: Sequence[Seed]) -> None:
         """The step's own code starts a backward, inside the scope."""
-        self.decisions.settle(lambda: seeds, may_wait=False)
+        self.decisions.settle(lambda: seeds, outputs_bytes=0)
         self._journal = None
         self._enter_backward(None)
 

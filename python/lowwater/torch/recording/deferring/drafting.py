@@ -72,6 +72,9 @@ def draft(
 
 
 def parts_of(deferred: Deferred, is_end: bool) -> dict[int, Part]:
-    parts = {n: Part(value, deferred, is_end=is_end) for n, value in deferred.results.items()}
+    parts = {
+        n: Part(value, deferred, is_end=is_end, was_deferred=True)
+        for n, value in deferred.results.items()
+    }
     deferred.parts.update(parts)
     return parts

@@ -25,6 +25,7 @@ class Part:
     copy: Tensor | None = None
     is_end: bool = False
     """It comes of a product or a sum over a wide result, and is no use in pieces."""
+    was_deferred: bool = False
     is_saved: bool = False
     """Autograd saved it for the backward."""
     assembled: _core.Saved | None = None

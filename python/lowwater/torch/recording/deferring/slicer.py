@@ -22,7 +22,7 @@ from lowwater.torch.recording.deferring import drafting, shapes, widths
 from lowwater.torch.recording.deferring.evaluating import COPIES, Evaluator
 from lowwater.torch.recording.deferring.lifting import Lifter
 from lowwater.torch.recording.deferring.parts import Deferred, Part, chain_of, layout_of, numbers
-from lowwater.torch.recording.deferring.stand_in import Cell, StandIn
+from lowwater.torch.recording.deferring.stand_in import Cell, StandIn, while_any_exists
 from lowwater.torch.recording.descriptions import WIDE_GRADIENTS
 from lowwater.torch.trace import CPU, Ref, Value, map_leaves
 
@@ -38,7 +38,7 @@ _exposed: "weakref.WeakSet[Slicer]" = weakref.WeakSet()
 
 def before_weights_change() -> None:
     for slicer in list(_exposed):
-        slicer.preserve()
+        slicer.preserve(is_counted=False)
 
 
 class Slicer:
@@ -53,7 +53,8 @@ class Slicer:
         self._deferred: weakref.WeakSet[Deferred] = weakref.WeakSet()
         self._weights: weakref.WeakKeyDictionary[Part, int] = weakref.WeakKeyDictionary()
         """The real parts that lie on trained weights, with the storage of each."""
-        self.is_in_node = False
+        self._named: set[tuple[int, ...]] = set()
+        self._has_stand_ins = self.is_in_node = False
         self.outliving = 0
         """How many saved tensors are held only by stand-ins that outlived the backward."""
 
@@ -67,7 +68,11 @@ class Slicer:
         return self.has_deferred or self._recorder.lifted_bytes != NEVER
 
     def summary(self) -> Slicing:
-        return replace(self.evaluator.so_far, lifted_bytes=self._recorder.lifted_bytes)
+        return replace(
+            self.evaluator.so_far,
+            lifted_bytes=self._recorder.lifted_bytes,
+            named=frozenset(self._named),
+        )
 
     def note_slices(self) -> None:
         """Some other part of the step cuts its work into slices."""
@@ -117,7 +122,7 @@ class Slicer:
         if op is aten.bernoulli_.float and self._draws_mask(args, kwargs):
             return args[0]
         tensors = shapes.tensors_in(args, kwargs)
-        lazy = [t for t in tensors if isinstance(t, StandIn) and self.is_lazy(t.cell)]
+        lazy = [t for t in tensors if isinstance(t, StandIn) and self._leads_on(t.cell)]
         changed = operators.mutated(op, args, kwargs)
         can_change = all(any(tensor is other for other in lazy) for tensor in changed)
         is_deferrable = lazy and can_change and _are_plain(args, kwargs)
@@ -127,6 +132,12 @@ class Slicer:
 
     def is_lazy(self, cell: Cell) -> bool:
         return cell.tensor is None and cell.part.maker is not None and cell.owner is self
+
+    def _leads_on(self, cell: Cell) -> bool:
+        """A result that was made whole can still be dropped, and so should what is made from it."""
+        if self.is_lazy(cell) or cell.tensor is not None or cell.owner is not self:
+            return self.is_lazy(cell)
+        return self._recorder.is_recording and self._is_wide(cell.part.value.bytes, is_sure=False)
 
     def make_real(self, cell: Cell) -> Tensor:
         if cell.tensor is None:
@@ -152,10 +163,17 @@ class Slicer:
 
     def _stand_in(self, cell: Cell, ref: Ref) -> StandIn:
         tensor = StandIn(cell, ref)
+        if not self._has_stand_ins:
+            self._has_stand_ins = True
+            while_any_exists.__enter__()
+            weakref.finalize(self, while_any_exists.__exit__)
         if not self._recorder.is_in_backward:
             self._returned[id(tensor)] = tensor
             self._deferred.update(filter(None, [cell.part.maker]))
             _exposed.add(self)
+            cells = {named.cell for named in list(self._returned.values())}
+            sizes = tuple(sorted(cell.part.value.bytes for cell in cells if cell.tensor is None))
+            self._named.add(sizes[-_CROWDING * 2 :])
         return tensor
 
     def _stand_ins(self, deferred: Deferred, returned: Any, is_end: bool) -> Any:
@@ -234,18 +252,22 @@ class Slicer:
             del self._weights[part]
             part.keep_privately(is_shared=True)
 
-    def preserve(self) -> None:
+    def preserve(self, is_counted: bool = True) -> None:
         """Stand-ins that the user still has must not see the weights change."""
-        _exposed.discard(self)
+        recorder, self.outliving = self._recorder, 0
         cells = {tensor.cell for tensor in list(self._returned.values())}
-        self.outliving = 0
         for part in chain_of(cell.part for cell in cells if cell.tensor is None)[1]:
             if part.saved is None:
                 continue
-            if part.saved.is_source and part not in self._weights:
-                self.outliving += 1  # A frozen weight, which its checksum guards.
+            is_source, is_trained = part.saved.is_source, self._weights.pop(part, None) is not None
+            room = recorder.allowance(0) - recorder.fixed_bytes()
+            # A trained weight's gradient has just shown that there is room for it.
+            if is_source and is_counted and not is_trained and part.value.bytes > room:
+                self.outliving += 1  # Its checksum guards it until an optimizer steps.
             else:
-                part.keep_privately(is_shared=self._weights.pop(part, None) is not None)
+                part.keep_privately(is_shared=is_source)
+        if not self.outliving:
+            _exposed.discard(self)
 
 
 def _are_plain(args: Any, kwargs: dict[str, Any]) -> bool:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.torch import compat
+from lowwater.torch.compat import patches
 from lowwater.torch.kernels import execution
 from lowwater.torch.planning.courses import NEVER
-from lowwater.torch.recording.deferring.parts import Part, layout_of
+from lowwater.torch.recording.deferring.parts import Part, layout_of, numbers
 from lowwater.torch.recording.packing import Version
 from lowwater.torch.trace import Ref, Value
 
@@ -67,7 +68,7 @@ class StandIn(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = (arg for arg in compat.tree_leaves((args, kwargs)) if isinstance(arg, StandIn))
-        return next(found).cell.owner.dispatch(op, args, kwargs or {})
+        return _core.untraced(next(found).cell.owner.dispatch, op, args, kwargs or {})
 
     @property
     def ref(self) -> Ref:
@@ -123,3 +124,26 @@ class SavedStandIn:
         if isinstance(whole, StandIn):
             return StandIn(whole.cell, self._ref)
         return cell.window(whole, self._ref)
+
+
+def _data_of_any_tensor(original: Any) -> property:
+    """Assigning to `data` is no operator. It would give a real tensor a stand-in's lack of memory."""
+
+    def assign(tensor: Tensor, source: Tensor) -> None:
+        if not isinstance(tensor, StandIn):
+            original.__set__(tensor, real(source))
+            return
+        if not isinstance(source, StandIn):
+            part = Part(
+                Value(layout_of(source, next(numbers)), source.device), copy=source.detach()
+            )
+            cell = Cell(tensor.cell.owner, part, tensor.cell.recorder, part.copy)
+            source = StandIn(cell, part.value.layout)
+        with compat.without_subclasses():
+            original.__set__(tensor, source)
+        tensor.cell = source.cell
+
+    return property(original.__get__, assign)
+
+
+while_any_exists = patches.Patches((Tensor, "data", _data_of_any_tensor))

@@ -52,7 +52,7 @@ def starts_chain(deferred: Deferred) -> bool:
 
 def ends_chain(deferred: Deferred) -> bool:
     """A product or a sum over a wide result is no use in pieces, and neither is what follows it."""
-    lazy = [part for part in deferred.operands.values() if part.maker is not None]
+    lazy = [part for part in deferred.operands.values() if part.was_deferred]
     widest = max((part.value.layout.numel for part in lazy), default=0)
     made = max(value.layout.numel for value in deferred.results.values())
     is_late = deferred.depth > LONGEST_CHAIN or any(part.is_end for part in lazy)
@@ -62,4 +62,4 @@ def ends_chain(deferred: Deferred) -> bool:
 def meets_wide_tensor(deferred: Deferred) -> bool:
     """As a residual sum does. Its result would keep that tensor, and so spare nothing."""
     made = max(value.bytes for value in deferred.results.values())
-    return any(p.maker is None and p.value.bytes >= made for p in deferred.operands.values())
+    return any(not p.was_deferred and p.value.bytes >= made for p in deferred.operands.values())
