@@ -289,6 +289,41 @@ def test_scratch_buffers_are_counted(name, dtype, heads):
     heads(main.model.bytes())
 
 
+def with_records(graph, name, x):
+    """An operator whose kernel keeps something that depends on its tensors. `x` is 1 × 6 × 6 × 4."""
+    constant, like = graph.constant, graph.like
+    match name:
+        case "BATCH_MATMUL":
+            other = graph.input([1, 6, 4, 9], graph.types[x])
+            return graph.op(name, [x, other], [like(x, [1, 6, 6, 9])], "BatchMatMul")
+        case "CUMSUM":
+            return graph.op(name, [x, constant(1)], [like(x)], "Cumsum")
+        case "EMBEDDING_LOOKUP":
+            return graph.op(name, [constant([0, 0]), x], [like(x, [2, 6, 6, 4])])
+        case "GATHER":
+            return graph.op(name, [x, constant([0, 2])], [like(x, [1, 2, 6, 4])], "Gather", axis=1)
+        case "GATHER_ND":
+            return graph.op(name, [x, constant([[0, 2]])], [like(x, [1, 6, 4])])
+        case "SPACE_TO_DEPTH":
+            return graph.op(name, [x], [like(x, [1, 3, 3, 16])], "SpaceToDepth", blockSize=2)
+    y = graph.unary(name, x)
+    if graph.types[x] != "float32":
+        outputs = {"SOFTMAX": (1 / 32768, 0), "LOG_SOFTMAX": (1 / 16, 127)}
+        graph.numbers(y).scale, graph.numbers(y).zeroPoint = ([it] for it in outputs[name])
+    return y
+
+
+KEEPERS = ["BATCH_MATMUL", "CUMSUM", "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND", "SPACE_TO_DEPTH"]
+
+
+@pytest.mark.parametrize("name", [*KEEPERS, "LOG_SOFTMAX", "SOFTMAX"])
+def test_the_records_of_kernels_are_counted(name, heads):
+    for dtype in ("float32", "int16" if name == "SOFTMAX" else "int8"):
+        main = Model().main
+        main.output(with_records(main, name, main.input([1, 6, 6, 4], dtype)))
+        heads(main.model.bytes())
+
+
 def test_the_scratch_of_detection_is_counted(heads):
     main = Model().main
     options = {"max_detections": 3, "max_classes_per_detection": 1, "num_classes": 5}

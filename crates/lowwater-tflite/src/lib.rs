@@ -19,6 +19,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A goal bounds the whole arena, on a [`Device`]:
+//!
+//! ```
+//! use lowwater::{Goal, Options};
+//! use lowwater_tflite::{Core, Device, Kernels, TfliteError, shrink};
+//!
+//! let file = std::fs::read("tests/fixtures/branches.tflite")?;
+//! let device = Device { core: Some(Core::CortexM4), ..Kernels::CmsisNn.into() };
+//! let Err(TfliteError::OverBudget(missed)) = shrink(&file, device, &Options::new(Goal::Budget(100)))
+//! else {
+//!     panic!("the interpreter's records alone take more");
+//! };
+//! let least = missed.least.after.bytes;
+//! assert!(shrink(&file, device, &Options::new(Goal::Budget(least)))?.after.bytes <= least);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! [`graph_spec`] only reads the model, for any pass of the `lowwater` crate.
 
 mod builtin;

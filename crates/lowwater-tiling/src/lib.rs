@@ -3,7 +3,7 @@
 //!
 //! A front end describes its model as a [`Network`], and prices steps as a [`Target`]. [`search`]
 //! returns the tilings that trade memory against work, and [`Script::new`] spells out one
-//! [`Region`] as steps, which the front end turns into its own operators.
+//! [`Region`] as steps, which [`Script::check`] proves and the front end turns into its operators.
 //!
 //! ```
 //! use lowwater_tiling::{Cost, Network, Op, Part, Rule, Script, Step, Target, Tensor, search};
@@ -32,10 +32,11 @@
 //! assert_eq!(untiled.bytes(), 32 * 32 * (64 + 4));
 //! assert!(smallest.bytes() < untiled.bytes() / 3);
 //! let script = Script::new(&network, &smallest.regions[0]).unwrap();
-//! assert_eq!(script.parts[script.steps.last().unwrap().write].tensor, 2);
+//! assert_eq!(script.check(&network, 0..2), Ok(()));
 //! ```
 
 mod block;
+mod check;
 mod demand;
 mod estimate;
 mod network;
@@ -44,6 +45,7 @@ mod script;
 mod search;
 
 pub use block::{Block, RANK, Shape, Span};
+pub use check::Fault;
 pub use estimate::{Cost, Target};
 pub use network::{Axes, Network, Op, Padding, Rule, Tensor, Window};
 pub use region::{Edges, Halo, Region};

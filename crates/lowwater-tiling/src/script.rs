@@ -96,6 +96,8 @@ struct Writer<'a> {
     network: &'a Network,
     region: &'a Region,
     script: Script,
+    /// Each tensor that the region writes, and its operator, sorted.
+    makers: Vec<(usize, usize)>,
     /// The parts that are the region's inputs.
     inputs: Vec<usize>,
     /// By operator, from the region's first.
@@ -107,11 +109,15 @@ struct Writer<'a> {
 impl<'a> Writer<'a> {
     fn new(network: &'a Network, region: &'a Region) -> Self {
         let (script, held) = (Script::default(), vec![None; region.ops.len()]);
-        Self { network, region, script, inputs: Vec::new(), held, halos: Vec::new() }
+        let ops = network.ops[region.ops.clone()].iter().enumerate();
+        let mut makers =
+            Vec::from_iter(ops.filter_map(|(index, op)| Some((*op.writes.first()?, index))));
+        makers.sort_unstable();
+        Self { network, region, script, makers, inputs: Vec::new(), held, halos: Vec::new() }
     }
 
     fn maker(&self, tensor: usize) -> Option<usize> {
-        self.network.ops[self.region.ops.clone()].iter().position(|op| op.writes == [tensor])
+        Some(self.makers[self.makers.binary_search_by_key(&tensor, |maker| maker.0).ok()?].1)
     }
 
     fn tile(&mut self, output: usize, tile: Block) -> Option<usize> {

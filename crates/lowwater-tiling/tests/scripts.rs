@@ -138,6 +138,7 @@ fn any_grid_in_any_style_computes_the_whole() {
             for edges in [Edges::Padded, Edges::Cropped, Edges::CroppedIfStrided] {
                 let region = Region { ops: 0..network.ops.len(), grid: grid.clone(), halo, edges };
                 let script = Script::new(&network, &region).unwrap();
+                assert_eq!(script.check(&network, region.ops.clone()), Ok(()), "{region:?}");
                 assert!(
                     perform(&network, &wholes, &script) == *wholes.last().unwrap(),
                     "{region:?}"
@@ -145,6 +146,34 @@ fn any_grid_in_any_style_computes_the_whole() {
             }
         }
     }
+}
+
+#[test]
+fn a_damaged_script_that_passes_its_check_is_still_right() {
+    let (mut rng, mut refused) = (Rng::with_seed(2), 0);
+    for _ in 0..600 {
+        let network = random_network(&mut rng);
+        let grid = network.tensors.last().unwrap().shape.map(|size| random_sizes(&mut rng, size));
+        let (ops, edges) = (0..network.ops.len(), [Edges::Padded, Edges::Cropped][rng.usize(..2)]);
+        let region = Region { ops: ops.clone(), grid, halo: Halo::Kept, edges };
+        let mut script = Script::new(&network, &region).unwrap();
+        let (steps, parts) = (script.steps.len(), script.parts.len());
+        let step = &mut script.steps[rng.usize(..steps)];
+        let span = &mut script.parts[step.write].block.0[rng.usize(1..3)];
+        match rng.u8(..4) {
+            0 => span.end += 1,
+            1 => (span.start, span.end) = (span.start + 1, span.end + 1),
+            2 => step.reads[0] = rng.usize(..parts),
+            _ => script.steps.swap(rng.usize(..steps), rng.usize(..steps)),
+        }
+        if script.check(&network, ops).is_ok() {
+            let wholes = evaluate(&network);
+            assert!(perform(&network, &wholes, &script) == *wholes.last().unwrap(), "{region:?}");
+        } else {
+            refused += 1;
+        }
+    }
+    assert!(refused > 450, "{refused}");
 }
 
 struct ByElement;

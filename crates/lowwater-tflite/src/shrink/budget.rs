@@ -12,7 +12,7 @@ use super::rewrite::Rewrite;
 use crate::model::Model;
 use crate::tiling::Tiler;
 use crate::write::NewTensor;
-use crate::{Device, TfliteError, planning};
+use crate::{Device, Kernels, TfliteError, planning};
 
 /// The share of the effort that ordering and placing one tiling gets.
 const PLACING_EFFORT: f64 = 0.15;
@@ -45,8 +45,10 @@ pub(super) struct Fitter<'a> {
     tilings: Vec<Tiling>,
     /// The tail without tiles.
     tail_bytes: u64,
-    /// `None` for one that passes a limit.
+    /// By index. `None` for one that passes a limit.
     built: BTreeMap<usize, Option<Rc<Built>>>,
+    /// What [`Self::smallest`] has found.
+    smallest: Option<Vec<Rc<Built>>>,
 }
 
 impl<'a> Fitter<'a> {
@@ -57,11 +59,19 @@ impl<'a> Fitter<'a> {
         device: Device,
         limits: Limits<'a>,
     ) -> Self {
-        let tiler = Tiler::new(model, order, device);
+        let tiler = Tiler::new(model, order, device, device.kernels);
         let tilings = tiler.search(limits.effort);
-        let limits = Limits { effort: limits.effort * PLACING_EFFORT, progress: None, ..limits };
         let tail_bytes = untiled.arena.tail_bytes;
-        Self { model, tiler, device, limits, tilings, tail_bytes, built: BTreeMap::new() }
+        Self {
+            model,
+            tiler,
+            device,
+            limits,
+            tilings,
+            tail_bytes,
+            built: BTreeMap::new(),
+            smallest: None,
+        }
     }
 
     /// The least work found within `budget`. It succeeds for any budget from [`Self::least`]'s up.
@@ -108,6 +118,9 @@ impl<'a> Fitter<'a> {
     }
 
     fn smallest(&mut self) -> Result<Vec<Rc<Built>>, TfliteError> {
+        if let Some(found) = &self.smallest {
+            return Ok(found.clone());
+        }
         let lowest = self.estimate(self.tilings.len() - 1);
         let within = |margin| {
             (0..self.tilings.len()).find(|&it| self.estimate(it) <= lowest + lowest * margin / 100)
@@ -118,27 +131,38 @@ impl<'a> Fitter<'a> {
                 found.extend(self.build(index)?);
             }
         }
-        Ok(found)
+        // Overlaps that each fit may not all fit together, so a search that counts on none gets a turn.
+        if self.device.kernels != Kernels::Any {
+            let tiler = Tiler::new(self.model, &self.tiler.order, self.device, Kernels::Any);
+            for tiling in tiler.search(self.limits.effort / 2.0).iter().skip(1).rev().take(2) {
+                found.extend(self.within_limits(tiling)?);
+            }
+        }
+        Ok(self.smallest.insert(found).clone())
     }
 
     fn build(&mut self, index: usize) -> Result<Option<Rc<Built>>, TfliteError> {
         if !self.built.contains_key(&index) {
-            let built = match self.write(&self.tilings[index]) {
-                Err(TfliteError::Unsupported(_)) => None,
-                built => Some(Rc::new(built?)),
-            };
+            let built = self.within_limits(&self.tilings[index])?;
             self.built.insert(index, built);
         }
         Ok(self.built[&index].clone())
     }
 
+    fn within_limits(&self, tiling: &Tiling) -> Result<Option<Rc<Built>>, TfliteError> {
+        match self.write(tiling) {
+            Err(TfliteError::Unsupported(_)) => Ok(None),
+            built => Ok(Some(Rc::new(built?))),
+        }
+    }
+
     fn write(&self, tiling: &Tiling) -> Result<Built, TfliteError> {
-        let edit = self.tiler.edit(&tiling.regions);
+        let edit = self.tiler.edit(&tiling.regions)?;
         let file = edit.write(self.model)?;
         let model = Model::read(&file)?;
-        let device = self.device;
-        let layout = match planning::layout(&model, device.kernels, &device.budgeted(), self.limits)
-        {
+        let (device, effort) = (self.device, self.limits.effort * PLACING_EFFORT);
+        let limits = Limits { effort, progress: None, ..self.limits };
+        let layout = match planning::layout(&model, device.kernels, &device.budgeted(), limits) {
             Err(TfliteError::Immovable(fault)) => return Err(TfliteError::Refused(fault)),
             layout => layout?,
         };

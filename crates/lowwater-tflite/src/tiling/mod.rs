@@ -12,19 +12,21 @@ use rustc_hash::FxHashMap;
 use crate::kernels::{Call, MOST_JOINED};
 use crate::model::{self, ALIGNMENT, Model, Storage};
 use crate::write::{Edit, NewOperator, NewTensor};
-use crate::{Device, Kernels};
+use crate::{Device, Kernels, TfliteError};
 use spell::Operand;
 
 pub(crate) struct Tiler<'a> {
     model: &'a Model<'a>,
     device: Device,
+    sharing: Kernels,
     /// For each of the network's operators, its index in the file.
     pub order: Vec<usize>,
     network: Network,
 }
 
 impl<'a> Tiler<'a> {
-    pub fn new(model: &'a Model<'a>, order: &[usize], device: Device) -> Self {
+    /// Counts on the overlap that `sharing` allows, and on the scratch buffers of `device`.
+    pub fn new(model: &'a Model<'a>, order: &[usize], device: Device, sharing: Kernels) -> Self {
         let main = &model.subgraphs[0];
         let mut readers = BTreeMap::new();
         for call in model.calls() {
@@ -40,7 +42,7 @@ impl<'a> Tiler<'a> {
                 reads: call.operator.inputs.iter().take(count).flatten().copied().collect(),
                 writes: call.operator.outputs.clone(),
                 rule,
-                cost: prices::cost(call, device),
+                cost: prices::cost(call, device, sharing),
             }
         };
         let tensor = |tensor: &model::Tensor| Tensor {
@@ -55,28 +57,30 @@ impl<'a> Tiler<'a> {
             outputs: main.outputs.clone(),
             alignment: ALIGNMENT,
             most_joined: MOST_JOINED,
-            joins_in_place: device.kernels != Kernels::Any,
+            joins_in_place: sharing != Kernels::Any,
         };
-        Self { model, device, order: order.to_vec(), network }
+        Self { model, device, sharing, order: order.to_vec(), network }
     }
 
     pub fn search(&self, effort: f64) -> Vec<Tiling> {
         lowwater_tiling::search(&self.network, &mut prices::Prices::new(self), effort)
     }
 
-    pub fn edit(&self, regions: &[Region]) -> Edit {
+    pub fn edit(&self, regions: &[Region]) -> Result<Edit, TfliteError> {
         let kept = |range: &[usize]| Vec::from_iter(range.iter().copied().map(NewOperator::kept));
         let mut edit = Edit { operators: Vec::new(), ..Edit::new(self.model) };
         let (mut constants, mut done) = (FxHashMap::default(), 0);
         for region in regions {
             edit.operators.extend(kept(&self.order[done..region.ops.start]));
             let script = Script::new(&self.network, region).expect("the search has tried it");
+            let checked = script.check(&self.network, region.ops.clone());
+            checked.map_err(|fault| TfliteError::Refused(fault.to_string()))?;
             self.append(&script, &mut edit, &mut constants);
             done = region.ops.end;
         }
         edit.operators.extend(kept(&self.order[done..]));
         self.fill_freed_indices(&mut edit);
-        edit
+        Ok(edit)
     }
 
     fn append(

@@ -5,20 +5,20 @@ use rustc_hash::FxHashMap;
 
 use super::Tiler;
 use super::spell::Operand;
-use crate::Device;
 use crate::interpreter::{operator_bytes, tensor_bytes};
 use crate::kernels::{Call, Overlap};
 use crate::model::{ALIGNMENT, Operator, Storage, Tensor};
 use crate::write::NewTensor;
+use crate::{Device, Kernels};
 
 /// Far more than a microcontroller does in a day, and little enough to add up.
 const MAX_WORK: u64 = 1 << 48;
 
-pub(super) fn cost(call: Call, device: Device) -> Cost {
+pub(super) fn cost(call: Call, device: Device, sharing: Kernels) -> Cost {
     let (builds, word) = (&device.budgeted(), device.word_size);
     let records = builds.iter().map(|&build| operator_bytes(call, build, word)).max().unwrap_or(0);
     let written = call.output().map_or(0, Tensor::padded_bytes);
-    let shared = call.overlaps(device.kernels).into_iter().map(|(_, overlap)| match overlap {
+    let shared = call.overlaps(sharing).into_iter().map(|(_, overlap)| match overlap {
         Overlap::InPlace | Overlap::Around(_) => written,
         Overlap::Lead(lead) => written.saturating_sub(lead.next_multiple_of(ALIGNMENT)),
     });
@@ -103,7 +103,7 @@ fn price(tiler: &Tiler, step: &Step, parts: &[Part]) -> Option<Cost> {
     if old.is_some_and(|old| changes_kernel(old, call)) {
         return None;
     }
-    let cost = cost(call, tiler.device);
+    let cost = cost(call, tiler.device, tiler.sharing);
     let lasting_bytes = cost.lasting_bytes + added * tensor_bytes(tiler.device.word_size) / 2;
     Some(Cost { lasting_bytes, ..cost })
 }

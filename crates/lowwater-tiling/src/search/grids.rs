@@ -1,5 +1,6 @@
 //! Tries grids on a run of operators.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::estimate::{Estimate, Profile};
@@ -95,11 +96,22 @@ impl<'a, T: Target> Explorer<'a, T> {
         }
     }
 
-    /// The axes along which the run's output can be cut.
+    /// The axes of the run's output along which a cut reaches every operator.
     fn axes(&self, run: &Range<usize>) -> Vec<usize> {
-        let last = &self.network.ops[run.end - 1];
-        let can_cut = |axis: usize| last.rule.as_ref().is_some_and(|rule| rule.can_cut[axis]);
-        (0..RANK).filter(|&axis| self.shape(run)[axis] > 1 && can_cut(axis)).collect()
+        let ops = &self.network.ops[run.clone()];
+        let reaches_all = |&axis: &usize| {
+            let mut cuts = BTreeMap::from([(ops[ops.len() - 1].writes[0], axis)]);
+            ops.iter().rev().all(|op| {
+                let Some((rule, &along)) = op.rule.as_ref().zip(cuts.get(&op.writes[0])) else {
+                    return false;
+                };
+                for (&read, axes) in op.reads.iter().zip(&rule.axes) {
+                    cuts.extend(axes.iter().position(|&it| it == Some(along)).map(|it| (read, it)));
+                }
+                rule.can_cut[along]
+            })
+        };
+        (0..RANK).filter(|&axis| self.shape(run)[axis] > 1).filter(reaches_all).collect()
     }
 
     fn shape(&self, run: &Range<usize>) -> Shape {

@@ -15,7 +15,7 @@ use combine::combine;
 use grids::Explorer;
 
 /// The steps that may be priced at an effort of 1.
-const STEPS: f64 = 3e6;
+const STEPS: f64 = 4e6;
 
 /// The most rounds of close looks.
 const ROUNDS: usize = 6;

@@ -6,41 +6,55 @@ use std::ops::Range;
 use crate::Network;
 use crate::estimate::Profile;
 
-/// The most operators in a region.
-const MAX_OPS: usize = 48;
+/// The most operators in a region that is a whole bulge, and in any other.
+const MAX_OPS: usize = 256;
+const MAX_OTHER_OPS: usize = 48;
 
 /// The most runs to consider.
 const MAX_RUNS: usize = 20_000;
 
-/// The runs, those over the highest peaks first, and a peak that no tiling gets under.
+struct Run {
+    ops: Range<usize>,
+    /// No tiling of it holds less.
+    least_bytes: u64,
+    /// Its peak without tiles.
+    untiled_bytes: u64,
+    /// Whether less is held at both its ends than anywhere between. Such runs nest, so they are few.
+    is_bulge: bool,
+}
+
+/// The runs, in the order in which to try them, and a peak that no tiling gets under.
 pub(super) fn promising(network: &Network, profile: &Profile) -> (Vec<Range<usize>>, u64) {
+    let Profile { between, during, .. } = profile;
     let mut runs = Vec::new();
     // The least peak with which each position can be reached.
     let mut floors = vec![0];
     for end in 1..=network.ops.len() {
-        let mut floor = floors[end - 1].max(profile.during[end - 1]);
-        let mut highest = 0;
+        let mut floor = floors[end - 1].max(during[end - 1]);
+        let (mut untiled_bytes, mut narrowest) = (0, u64::MAX);
         for start in starts(network, profile, end) {
-            highest = highest.max(profile.during[start]);
-            let least = least_bytes(network, profile, start..end);
-            if least < highest {
-                floor = floor.min(floors[start].max(least));
-                runs.push((start..end, least, highest));
+            untiled_bytes = untiled_bytes.max(during[start]);
+            let least_bytes = least_bytes(network, profile, start..end);
+            let is_bulge = narrowest > between[start].max(between[end]);
+            narrowest = narrowest.min(between[start]);
+            if least_bytes < untiled_bytes && (is_bulge || end - start <= MAX_OTHER_OPS) {
+                floor = floor.min(floors[start].max(least_bytes));
+                runs.push(Run { ops: start..end, least_bytes, untiled_bytes, is_bulge });
             }
         }
         floors.push(floor);
     }
     let floor = floors[network.ops.len()];
     // An operator at either end stays out, if it neither is too high nor narrows the boundary.
-    let is_needless = |run: &Range<usize>, least: u64| {
-        let (Range { start, end }, between) = (run.clone(), &profile.between);
-        let is_low = |op: usize| profile.during[op] <= least.max(floor);
+    let is_needless = |run: &Run| {
+        let Range { start, end } = run.ops;
+        let is_low = |op: usize| during[op] <= run.least_bytes.max(floor);
         is_low(start) && between[start + 1] <= between[start]
             || is_low(end - 1) && between[end - 1] <= between[end]
     };
-    runs.retain(|(run, least, highest)| *highest > floor && !is_needless(run, *least));
-    runs.sort_by_key(|(run, least, highest)| (Reverse(*highest), *least.max(&floor), run.len()));
-    (runs.into_iter().take(MAX_RUNS).map(|(run, ..)| run).collect(), floor)
+    runs.retain(|run| run.untiled_bytes > floor && !is_needless(run));
+    runs.sort_by_key(|run| (!run.is_bulge, run.ops.len().ilog2(), Reverse(run.untiled_bytes)));
+    (runs.into_iter().take(MAX_RUNS).map(|run| run.ops).collect(), floor)
 }
 
 /// Where a region that stops before `end` may start, from the latest place back.
