@@ -62,7 +62,8 @@ impl Call<'_> {
                 vec![dimensions(self.output()?)]
             }
             "EMBEDDING_LOOKUP" => vec![word.pick([8, 16]), dimensions(self.output()?)],
-            "ADD_N" | "CUMSUM" if element == Element::INT8 => vec![48],
+            "ADD_N" if element == Element::INT8 => vec![40],
+            "CUMSUM" if element == Element::INT8 => vec![word.pick([36, 32])],
             "LOG_SOFTMAX" if element == Element::INT8 => vec![word.pick([28, 40])],
             "" => self.signal_buffers(word)?,
             _ => Vec::new(),
