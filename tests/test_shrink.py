@@ -290,7 +290,7 @@ def test_scratch_buffers_are_counted(name, dtype, heads):
 
 
 def with_records(graph, name, x):
-    """An operator whose kernel keeps something that depends on its tensors. `x` is 1 × 6 × 6 × 4."""
+    """An operator whose kernel keeps something that depends on its tensors."""
     constant, like = graph.constant, graph.like
     match name:
         case "BATCH_MATMUL":
