@@ -61,7 +61,7 @@ function arenaSection(view) {
 function tensorList(view, boxes, charts) {
   const largestFirst = boxes.toSorted((a, b) => b.y1 - b.y0 - (a.y1 - a.y0));
   const hasPools = view.pools.length > 1;
-  const headings = ["Tensor", "Size", "Offset", "Live", "Operator", ...(hasPools ? ["Pool"] : [])];
+  const headings = ["Tensor", "Size", "Offset", "Steps", "Kind", ...(hasPools ? ["Pool"] : [])];
   const cells = ({ copy, x0, x1, y0, y1 }) => [
     element(
       "button",
@@ -70,15 +70,15 @@ function tensorList(view, boxes, charts) {
     ),
     size(copy.bytes),
     grouped(copy.offset),
-    describeLife(view, copy),
-    copy.op ? describeOp(copy.op) : "An input",
+    copy.last < 0 ? "never read" : `${grouped(x0)} to ${grouped(x1 - 1)}`,
+    copy.op?.kind ?? "input",
     ...(hasPools ? [poolName(view, view.pools[copy.pool])] : []),
   ];
   const [count, rows] = [element("small", { role: "status" }), element("div", {})];
   const search = element("input", {
     type: "search",
     ariaLabel: "Find a tensor",
-    placeholder: "Find a tensor, operator or module",
+    placeholder: "Name, operator or module",
   });
 
   function filter() {

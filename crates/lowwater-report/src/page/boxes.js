@@ -5,6 +5,16 @@
 const REACH = 3;
 const THINNEST = 0.7;
 
+/** A label that would be cut to fewer characters is left out. */
+const SHORTEST_LABEL = 8;
+
+/** `text`, or as much of its start as fits in `room` pixels. */
+function fitted(pen, text, room) {
+  const { width } = pen.measureText(text);
+  const count = Math.floor((text.length * room) / width) - 3;
+  return width < room ? text : count >= SHORTEST_LABEL && `${text.slice(0, count)}…`;
+}
+
 function boxChart({ boxes, describe, ...options }) {
   const names = [...new Set(boxes.map((box) => box.colour))];
 
@@ -28,9 +38,10 @@ function boxChart({ boxes, describe, ...options }) {
       pen.globalAlpha = box.isFaded ? 0.2 : 1;
       pen.fillRect(x, y, Math.max(width, THINNEST), Math.max(height, THINNEST));
       if (width > 3 && height > 3) pen.strokeRect(x, y, width, height);
-      if (box.label && width > 14 && height > 15 && pen.measureText(box.label).width < width - 6) {
+      const label = box.label && width > 14 && height > 15 && fitted(pen, box.label, width - 6);
+      if (label) {
         [pen.fillStyle, colour] = [colour === "plan" ? "#fff" : "#000", null];
-        pen.fillText(box.label, x + width / 2, y + height / 2);
+        pen.fillText(label, x + width / 2, y + height / 2);
       }
     }
   }

@@ -74,19 +74,15 @@ function describeOp({ name, kind, module }) {
 const withinModule = (name, op) =>
   (op?.module && name.split(`${op.module}/`)[1]?.split(";")[0]) || name;
 
-function describeLife(view, copy) {
-  const start = copy.first < 0 ? "the start" : `step ${grouped(copy.first)}`;
-  const end = copy.last === view.steps.length ? "the end" : `step ${grouped(copy.last)}`;
-  return copy.last < 0 ? "never read" : `from ${start} to ${end}`;
-}
-
 /** The lines of a copy's tooltip. */
 function describeCopy(view, copy) {
+  const start = copy.first < 0 ? "the start" : `step ${grouped(copy.first)}`;
+  const end = copy.last === view.steps.length ? "the end" : `step ${grouped(copy.last)}`;
   const verb = { plan: "Written by", repeat: "Recomputed by", workspace: "Used by" }[copy.colour];
   return [
     copy.name ?? "Workspace",
     fullSize(copy.bytes) + (copy.offset === null ? "" : ` at offset ${grouped(copy.offset)}`),
     copy.op && `${verb} ${describeOp(copy.op)}`,
-    copy.last < 0 ? "Never read" : `Live ${describeLife(view, copy)}`,
+    copy.last < 0 ? "Never read" : `Live from ${start} to ${end}`,
   ];
 }

@@ -37,9 +37,12 @@ function paged(parent, items, render, first) {
   return more;
 }
 
+/** A cell with fewer characters, such as a number, stays on one line. */
+const SHORT_CELL = 18;
+
 function table(headings, items, cells) {
   const cell = (content, column) => {
-    const node = element("td", {}, content);
+    const node = element("td", { className: content.length < SHORT_CELL ? "short" : "" }, content);
     // On a phone, a table of many columns shows each heading beside its cell.
     node.dataset.heading = headings[column];
     return node;
