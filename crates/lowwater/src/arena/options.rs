@@ -10,6 +10,8 @@ pub enum Aim {
     Lowest,
     /// When it is within its capacity. A pool without one is still made as low as can be.
     Fit,
+    /// When it is no higher than this. Unlike a capacity, missing it is no error.
+    Within(u64),
 }
 
 /// The options of [`solve`](super::solve).

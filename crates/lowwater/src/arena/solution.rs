@@ -56,7 +56,7 @@ impl Solution {
 pub enum Stop {
     /// No packing is lower.
     Optimal,
-    /// The buffers fit, which is all that [`Aim::Fit`](super::Aim::Fit) asks.
+    /// The buffers fit, which is all that the [`Aim`](super::Aim) asks.
     Fits,
     /// The search did all the work that its effort allows.
     WorkLimit,

@@ -35,7 +35,8 @@ pub fn solve(problem: &Problem, options: &Options) -> Result<Solution, PackError
     let attempt = task.fit(&mut fitting);
     let mut contents = attempt.contents;
     let fits = task.overflowing(&contents).is_none();
-    let wants_lowest = |pool: &Pool| options.aim == Aim::Lowest || pool.capacity.is_none();
+    let wants_lowest = |pool: &Pool| options.aim != Aim::Fit || pool.capacity.is_none();
+    let enough = if let Aim::Within(height) = options.aim { Some(height) } else { None };
     let to_lower: Vec<_> = (0..contents.len())
         .filter(|&i| {
             let (pool, packing) = (&problem.pools[i], &contents[i].packing);
@@ -49,7 +50,7 @@ pub fn solve(problem: &Problem, options: &Options) -> Result<Solution, PackError
     for &pool in &to_lower {
         let mut share = budget(if fits { fitting.left } else { aftermath } / to_lower.len() as u64);
         let own = &mut contents[pool];
-        let lowest = task.pack(own.members.clone(), None, &mut share).packing;
+        let lowest = task.pack(own.members.clone(), enough.filter(|_| fits), &mut share).packing;
         let bound = own.packing.bound.max(lowest.bound);
         // After a misfit only this result is reported: it does not depend on the capacity, so
         // asking for its height finds it again.
@@ -61,7 +62,8 @@ pub fn solve(problem: &Problem, options: &Options) -> Result<Solution, PackError
 
     let mut solution = assemble(problem, &contents);
     let is_done = |(pool, usage): (&Pool, &Usage)| {
-        usage.height == usage.bound || (!wants_lowest(pool) && pool.holds(usage.height))
+        usage.height <= usage.bound.max(enough.unwrap_or(0))
+            || (!wants_lowest(pool) && pool.holds(usage.height))
     };
     solution.stop = if solution.is_optimal() {
         Stop::Optimal

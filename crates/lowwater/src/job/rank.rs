@@ -1,6 +1,7 @@
 //! Schedules and places one rank.
 
 use super::{Fit, Kept, Miss, Quality, RankError};
+use crate::arena::{self, Aim};
 use crate::deploy::{DeployError, Placed, deploy, place};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
@@ -10,8 +11,10 @@ use crate::work::limits::Limits;
 /// The search for a training step's schedule has used most of the time that a user will wait.
 const HURRIED_EFFORT: f64 = 0.01;
 
-/// A hurried arena that is further above the peak than this is worth a full search.
+/// A hurried arena that is further above the peak than this is worth more work.
 const TOLERATED_WASTE: f64 = 0.03;
+/// The share of the effort that tries for no more than that.
+const SHORT_EFFORT: f64 = 0.25;
 
 /// What a budget bounds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,15 +91,20 @@ fn for_peak(graph: &Graph, options: &Options) -> Judged {
 }
 
 fn place_quickly(graph: &Graph, schedule: &[OpId], limits: &Limits) -> Result<Placed, DeployError> {
-    let pack = |effort| {
-        place(graph, schedule, &Limits { effort, deadline: None, progress: None, ..*limits }.into())
+    let pack = |aim, effort| {
+        let limits = Limits { effort, deadline: None, progress: None, ..*limits };
+        place(graph, schedule, &arena::Options { aim, limits })
     };
-    let hurried = pack(HURRIED_EFFORT)?;
-    let tolerated = hurried.plan.peak_bytes as f64 * (1.0 + TOLERATED_WASTE);
-    if hurried.arena_bytes as f64 <= tolerated || limits.deadline.is_some() {
-        return Ok(hurried);
+    let mut best = pack(Aim::Lowest, HURRIED_EFFORT)?;
+    let tolerated = (best.plan.peak_bytes as f64 * (1.0 + TOLERATED_WASTE)) as u64;
+    // The last few percent take most of a search's time, so one that can stop short goes first.
+    for (aim, share) in [(Aim::Within(tolerated), SHORT_EFFORT), (Aim::Lowest, 1.0)] {
+        if best.arena_bytes > tolerated && limits.deadline.is_none() {
+            best =
+                std::cmp::min_by_key(best, pack(aim, limits.effort * share)?, |it| it.arena_bytes);
+        }
     }
-    Ok(std::cmp::min_by_key(hurried, pack(limits.effort)?, |placed| placed.arena_bytes))
+    Ok(best)
 }
 
 fn for_arena(graph: &Graph, options: &Options) -> Judged {
