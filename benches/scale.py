@@ -69,8 +69,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    larger = f"At {arguments.times}x"
-    print(f"| Command | Usual size | CPU s | {larger} | Ratio | MiB | {larger} | Ratio |")
+    larger = f"at {arguments.times}x"
+    seconds, rss = f"CPU s | CPU s {larger}", f"Peak RSS, MiB | MiB {larger}"
+    print(f"| Command | Usual size | {seconds} | Ratio of times | {rss} | Ratio of RSS |")
     print("|---" * 8 + "|")
     for case in (CASES[name] for name in arguments.cases or CASES):
         sizes = case.usual, case.usual * arguments.times
