@@ -47,6 +47,13 @@ impl SharedCoarse {
         self.0.store(value.0, Relaxed);
     }
 
+    /// Lowers it with no branch and no lock. A race may undo another thread's lowering, so it may
+    /// rise again, but only to a value that some thread gave it.
+    #[inline]
+    pub fn offer(&self, value: Coarse) {
+        self.set(self.get().min(value));
+    }
+
     #[inline]
     pub fn lower_to(&self, value: Coarse) {
         if value < self.get() {

@@ -10,6 +10,7 @@ mod index;
 mod job;
 mod neighbours;
 mod packet;
+mod prefetch;
 #[cfg(test)]
 mod tests;
 
@@ -117,11 +118,26 @@ fn span_on_cpu<T: Coordinate>(
 
 /// Puts edges in the order of a [`SpanningTree`].
 pub(crate) fn sort_edges(edges: &mut [Edge]) {
-    edges.par_sort_unstable_by_key(|edge| {
-        u128::from(edge.weight.to_bits()) << 64
-            | u128::from(edge.ends[0]) << 32
-            | u128::from(edge.ends[1])
-    });
+    sort_by_key(edges, rayon::current_num_threads(), &|edge| edge.weight.to_bits());
+    order_ties(edges);
+}
+
+/// Does the same for edges whose weights already rise.
+fn order_ties(edges: &mut [Edge]) {
+    let ends = |edge: &Edge| u64::from(edge.ends[0]) << 32 | u64::from(edge.ends[1]);
+    let ties = edges.par_chunk_by_mut(|a, b| a.weight == b.weight).filter(|tied| tied.len() > 1);
+    ties.for_each(|tied| sort_by_key(tied, rayon::current_num_threads(), &ends));
+}
+
+/// The standard library's sort takes half the time of rayon's, so each thread gets a part for it.
+fn sort_by_key(edges: &mut [Edge], threads: usize, key: &(impl Fn(&Edge) -> u64 + Sync)) {
+    const EDGES_FOR_ONE_THREAD: usize = 4096;
+    if threads == 1 || edges.len() <= EDGES_FOR_ONE_THREAD {
+        return edges.sort_unstable_by_key(key);
+    }
+    let half = threads / 2;
+    let (low, _, high) = edges.select_nth_unstable_by_key(edges.len() / threads * half, key);
+    rayon::join(|| sort_by_key(low, half, key), || sort_by_key(high, threads - half, key));
 }
 
 /// Scaling down for a huge coordinate, such as the `f64::MAX` that stands for "no data", can make

@@ -1,5 +1,6 @@
 //! What lasts from round to round: the components, and what each point knows of its aliens.
 
+use std::hint::select_unpredictable;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rayon::prelude::*;
@@ -18,8 +19,8 @@ pub enum Target {
 }
 
 impl Target {
-    const LISTED: u32 = u32::MAX;
-    const UNLISTED: u32 = u32::MAX - 1;
+    pub const LISTED: u32 = u32::MAX;
+    pub const UNLISTED: u32 = u32::MAX - 1;
 }
 
 pub struct Outlook {
@@ -38,14 +39,30 @@ impl Outlook {
         }
     }
 
+    /// With no branch: the target's position or else `own`, and whether it is [`Target::Unlisted`].
+    #[inline(always)]
+    pub fn end_or(&self, own: usize) -> (usize, bool) {
+        let target = self.target.load(Relaxed);
+        (
+            select_unpredictable(target < Target::UNLISTED, target as usize, own),
+            target == Target::UNLISTED,
+        )
+    }
+
     #[inline]
     pub fn set(&self, floor: f64, target: Target) {
-        self.floor.set(self.floor.get().max(Coarse::of(floor)));
         let target = match target {
             Target::At(position) => position as u32,
             Target::Listed => Target::LISTED,
             Target::Unlisted => Target::UNLISTED,
         };
+        self.store(Coarse::of(floor), target);
+    }
+
+    /// `target` is a position, or one of [`Target`]'s constants.
+    #[inline(always)]
+    pub fn store(&self, floor: Coarse, target: u32) {
+        self.floor.set(self.floor.get().max(floor));
         self.target.store(target, Relaxed);
     }
 }
@@ -88,28 +105,33 @@ impl Forest {
             Target::At(position) => position,
             _ => unreachable!("a chosen edge is known"),
         };
-        let parent = |component| match component == resting {
-            true => component as u32,
-            false => self.components[end(component)],
-        };
-        let mut parents: Vec<u32> = (0..choices.len()).into_par_iter().map(parent).collect();
-        // The order of edges is total, so the only cycles are of two components with one edge.
-        let mut numbers = Vec::with_capacity(parents.len());
-        let mut roots = 0;
-        for component in 0..parents.len() {
-            numbers.push(roots);
-            let parent = parents[component] as usize;
-            if parent >= component && parents[parent] as usize == component {
-                parents[component] = component as u32;
-                roots += 1;
-            } else {
-                self.edges.push([choices[component], end(component) as u32]);
+        let link = |component: usize| {
+            if component == resting {
+                return ([0; 2], AtomicU32::new(component as u32));
             }
-        }
-        let mut sizes = vec![0; roots as usize];
+            let end = end(component);
+            ([choices[component], end as u32], AtomicU32::new(self.components[end]))
+        };
+        let (mut edges, mut parents): (Vec<_>, Vec<_>) =
+            (0..choices.len()).into_par_iter().map(link).unzip();
+        // The order of edges is total, so the only cycles are of two components with one edge.
+        let (mut numbers, mut roots) = (choices, 0);
         for component in 0..parents.len() {
-            numbers[component] = numbers[root(&mut parents, component)];
-            sizes[numbers[component] as usize] += self.sizes.get(component).unwrap_or(&1);
+            let parent = *parents[component].get_mut() as usize;
+            let is_root =
+                (parent >= component) & (*parents[parent].get_mut() as usize == component);
+            *parents[component].get_mut() = select_unpredictable(is_root, component, parent) as u32;
+            edges[component - roots] = edges[component];
+            numbers[component] = roots as u32;
+            roots += usize::from(is_root);
+        }
+        self.edges.extend_from_slice(&edges[..parents.len() - roots]);
+        drop(edges);
+        let number = |component| numbers[root(&parents, component)];
+        let numbers: Vec<u32> = (0..parents.len()).into_par_iter().map(number).collect();
+        let mut sizes = vec![0; roots];
+        for (component, &number) in numbers.iter().enumerate() {
+            sizes[number as usize] += self.sizes.get(component).unwrap_or(&1);
         }
         self.sizes = sizes;
         self.components
@@ -118,10 +140,16 @@ impl Forest {
     }
 }
 
-fn root(parents: &mut [u32], mut component: usize) -> usize {
-    while parents[component] as usize != component {
-        parents[component] = parents[parents[component] as usize];
-        component = parents[component] as usize;
+/// Halves the path on the way. Whatever another thread has stored meanwhile is an ancestor too.
+fn root(parents: &[AtomicU32], mut component: usize) -> usize {
+    let parent = |component: usize| parents[component].load(Relaxed) as usize;
+    loop {
+        // Most paths are short, so a long stride makes the branch easy to predict.
+        let ancestor = parent(parent(parent(component)));
+        if parent(ancestor) == ancestor {
+            return ancestor;
+        }
+        parents[component].store(ancestor as u32, Relaxed);
+        component = ancestor;
     }
-    component
 }

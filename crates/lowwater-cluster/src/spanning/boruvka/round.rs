@@ -43,15 +43,10 @@ impl<'a> Round<'a> {
     }
 
     #[inline]
-    pub fn may_win(&self, component: u32, outlook: &Outlook) -> bool {
-        (component != self.resting) & (outlook.floor.get() <= self.radii[component as usize].get())
-    }
-
-    #[inline]
     pub fn must_search(&self, position: usize) -> bool {
         let outlook = &self.outlooks[position];
-        self.may_win(self.components[position], outlook)
-            && !matches!(outlook.target(), Target::At(_))
+        may_win(&self.radii, self.resting, self.components[position], outlook)
+            & !matches!(outlook.target(), Target::At(_))
     }
 
     /// Rules a point out for good if its component has an equal one whose edges come first.
@@ -66,13 +61,10 @@ impl<'a> Round<'a> {
 
     /// Drops the points that can no longer win.
     pub fn narrow(&self, positions: &mut Vec<u32>) {
-        let mut kept = 0;
-        for index in 0..positions.len() {
-            let position = positions[index] as usize;
-            positions[kept] = position as u32;
-            kept += usize::from(self.may_win(self.components[position], &self.outlooks[position]));
-        }
-        positions.truncate(kept);
+        // Beside atomic loads, the compiler would read these anew for each point.
+        let Self { components, outlooks, resting, .. } = *self;
+        let radii = &self.radii[..];
+        keep(positions, |at| may_win(radii, resting, components[at], &outlooks[at]));
     }
 
     /// Notes a point's least edge.
@@ -105,10 +97,14 @@ impl<'a> Round<'a> {
     /// Finds the least edges that the lists could not.
     pub fn search(&self, job: &Job, contenders: &[Vec<u32>]) -> Result<(), Error> {
         self.seed_radii();
-        let positions = contenders.par_iter().flatten_iter().copied();
-        let searchers: Vec<u32> = positions
-            .filter(|&at| self.must_search(at as usize) && !self.retires(at as usize))
-            .collect();
+        let searchers_among = |contenders: &Vec<u32>| {
+            let mut searchers = contenders.clone();
+            keep(&mut searchers, |position| self.must_search(position));
+            keep(&mut searchers, |position| !self.retires(position));
+            searchers.shrink_to_fit();
+            searchers
+        };
+        let searchers = contenders.par_iter().map(searchers_among).collect::<Vec<_>>().concat();
         if searchers.is_empty() {
             return Ok(());
         }
@@ -145,22 +141,41 @@ impl<'a> Round<'a> {
     }
 
     /// The position from which each component's least edge starts. The resting one's means nothing.
-    pub fn choices(self, contenders: Vec<Vec<u32>>) -> Vec<u32> {
-        const NONE: u32 = u32::MAX;
-        let choices: Vec<_> = self.radii.iter().map(|_| AtomicU32::new(NONE)).collect();
+    pub fn choices(self, mut contenders: Vec<Vec<u32>>) -> Vec<u32> {
+        let choices: Vec<_> = self.radii.iter().map(|_| AtomicU32::new(0)).collect();
+        let choice = |position: u32| &choices[self.components[position as usize] as usize];
         let least_edge = |position: u32| match self.outlooks[position as usize].target() {
             Target::At(target) => self.rank(position as usize, target),
             _ => Rank::NO_EDGE,
         };
+        // Most components have one contender left, which then needs no lock.
+        contenders.par_iter_mut().for_each(|own| {
+            self.narrow(own);
+            own.iter().for_each(|&own| choice(own).store(own, Relaxed));
+        });
         contenders.into_par_iter().flatten_iter().for_each(|own| {
-            let component = self.components[own as usize];
-            if self.may_win(component, &self.outlooks[own as usize]) {
-                let beats =
-                    |rival| (rival == NONE || least_edge(own) < least_edge(rival)).then_some(own);
-                // An error only says that the rival stays.
-                let _ = choices[component as usize].fetch_update(Relaxed, Relaxed, beats);
-            }
+            let beats =
+                |rival| (rival != own && least_edge(own) < least_edge(rival)).then_some(own);
+            // An error only says that the rival stays.
+            let _ = choice(own).fetch_update(Relaxed, Relaxed, beats);
         });
         choices.into_iter().map(AtomicU32::into_inner).collect()
     }
+}
+
+#[inline(always)]
+fn may_win(radii: &[SharedCoarse], resting: u32, component: u32, outlook: &Outlook) -> bool {
+    (component != resting) & (outlook.floor.get() <= radii[component as usize].get())
+}
+
+/// `Vec::retain`, with no branch to mispredict.
+#[inline(always)]
+pub fn keep(positions: &mut Vec<u32>, mut test: impl FnMut(usize) -> bool) {
+    let (all, mut kept) = (&mut positions[..], 0);
+    for index in 0..all.len() {
+        let position = all[index];
+        all[kept] = position;
+        kept += usize::from(test(position as usize));
+    }
+    positions.truncate(kept);
 }

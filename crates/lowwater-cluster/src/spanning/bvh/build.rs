@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use super::morton::{self, Cell, Keyed};
 use super::{Bvh, LANES, LEAF, Node};
 use crate::metric::Ruler;
+use crate::spanning::prefetch::prefetch;
 use crate::{Coordinate, Metric, Points};
 
 /// Coordinates are scaled to about 2 to this power. Sums of squares then cannot overflow, and
@@ -60,6 +61,9 @@ impl<T: Coordinate> Builder<'_, T> {
         let (axis, middle, left_leaves) = match halves {
             Some(halves) => (halves.axis, halves.cells[0].points, halves.cells[0].leaves),
             None => {
+                if cell.is_some() {
+                    order.iter().for_each(|keyed| prefetch(self.points.row(keyed.row())));
+                }
                 self.measure(order, own);
                 if count <= LEAF {
                     self.arrange(order, own);

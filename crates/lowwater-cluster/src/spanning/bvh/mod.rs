@@ -155,7 +155,7 @@ impl Bvh {
 }
 
 #[inline(always)]
-fn sum(a: &[f64], b: &[f64], squares: bool) -> f64 {
+pub fn sum(a: &[f64], b: &[f64], squares: bool) -> f64 {
     let differences = a.iter().zip(b).map(|(x, y)| x - y);
     differences.fold(0.0, |sum, gap| sum + if squares { gap * gap } else { gap.abs() })
 }

@@ -19,7 +19,7 @@ use self::launch::Launcher;
 use self::layout::Layout;
 use self::steps::Steps;
 use super::job::Job;
-use super::{Edge, SpanningTree, sort_edges};
+use super::{Edge, SpanningTree, order_ties};
 use crate::metric::Ruler;
 use crate::{Coordinate, Error, Points};
 
@@ -62,10 +62,7 @@ pub fn span<T: Coordinate>(
     };
     let mut edges: Vec<Edge> =
         weights.into_par_iter().zip(ends).take(points.count() - 1).map(edge).collect();
-    edges
-        .par_chunk_by_mut(|a, b| a.weight == b.weight)
-        .filter(|tied| tied.len() > 1)
-        .for_each(sort_edges);
+    order_ties(&mut edges);
     let mut core_distances = if layout.k > 1 { steps.cores()? } else { vec![0.0; points.count()] };
     core_distances.par_iter_mut().for_each(|core| *core = ruler.distance(*core));
     Ok((SpanningTree { edges, core_distances }, ruler))
