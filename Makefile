@@ -42,7 +42,7 @@ lint: setup
 
 BENCHES ?= planning budgets against_checkpointing paper_table first_step changing_shapes \
 	packing deploy collectives segmenting cost_model splitting compiled runtime sweep report \
-	spanning scale
+	spanning prediction scale
 
 bench: setup
 	$(BIN)/python -m pip install --quiet --group bench

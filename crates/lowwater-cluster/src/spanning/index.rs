@@ -6,13 +6,16 @@ use rayon::prelude::*;
 use super::bvh::{Bvh, LANES};
 use super::dense::{self, Dense};
 use super::job::{Job, Search};
-use super::neighbours::{NearestToEach, points_per_task};
+use super::neighbours::{MOST_SORTED, NearestToEach, SortedLanes, points_per_task};
 use super::packet::{Lanes, Packet, lanes_of};
 use crate::{Error, Metric, Options, Points};
 
 /// Scaled coordinates are clamped to this, so that sums of squares stay finite. It is more than ten
 /// million times the largest in the index.
 const FURTHEST: f64 = 1e149;
+
+/// Sorted lanes leave their points to be measured again, which costs too much above this.
+const MOST_SORTED_DIMENSIONS: usize = 16;
 
 /// Points to search among. Queries are coordinates in its units, row after row.
 pub struct Index {
@@ -80,7 +83,9 @@ impl Index {
                     let mut exact = NearestToEach::new(bvh, &queries, count);
                     exact.start(0..indices.len(), |_| f64::INFINITY);
                     dense.sweep(job, &queries, &Vec::from_iter(0..indices.len()), &mut exact)?;
-                    self.hand_over(&mut exact, &mut take);
+                    let mut near = Vec::new();
+                    (0..indices.len())
+                        .for_each(|query| take(self.rising(exact.found(query), &mut near)));
                 } else {
                     dispatch!(job.level, simd => self.by_tree(simd, &queries, count, &mut take));
                 }
@@ -107,37 +112,74 @@ impl Index {
         let (bvh, total) = (&self.bvh, queries.len() / self.bvh.dimensions);
         let mut packet = Packet::new(simd, bvh);
         let mut exact = NearestToEach::new(bvh, queries, count);
+        let sorts = count < MOST_SORTED && bvh.dimensions <= MOST_SORTED_DIMENSIONS;
+        let mut sorted = SortedLanes::new(simd, if sorts { count + 1 } else { 0 });
+        let mut near = Vec::with_capacity(count);
         for start in (0..total).step_by(LANES) {
             let run = start..total.min(start + LANES);
-            // The walk follows one lane, so each needs a limit from its own part of the tree.
-            exact.start(run.clone(), |lane| {
-                let query = &queries[(start + lane) * bvh.dimensions..][..bvh.dimensions];
-                let length = |position| bvh.between(query, bvh.point(position));
-                let mut lengths: Vec<f64> = bvh.around(query, count).map(length).collect();
-                lengths
-                    .select_nth_unstable_by(count - 1, f64::total_cmp)
-                    .1
-                    .max(f64::MIN_POSITIVE)
-                    .next_up()
-            });
+            let query = |index: usize| &queries[index * bvh.dimensions..][..bvh.dimensions];
             packet.load(queries, lanes_of(&run));
-            packet.walk_from(0, &mut exact);
-            self.hand_over(&mut exact, take);
+            let bounds = self.bounds(simd, &packet, run.clone().map(query), count);
+            if sorts {
+                sorted.start_within(bounds);
+                packet.walk_from(0, &mut sorted);
+            }
+            if sorted.last_is_further() {
+                for (lane, query) in run.map(query).enumerate() {
+                    let measure = |position| (position, bvh.between(query, bvh.point(position)));
+                    take(self.rising(sorted.positions(lane).map(measure), &mut near));
+                }
+            } else {
+                exact.start(run.clone(), |lane| bounds[lane].max(f64::MIN_POSITIVE).next_up());
+                packet.walk_from(0, &mut exact);
+                (0..run.len()).for_each(|lane| take(self.rising(exact.found(lane), &mut near)));
+            }
         }
         packet.work
     }
 
-    fn hand_over(&self, exact: &mut NearestToEach, take: &mut dyn FnMut(&[Near])) {
-        let mut near = Vec::new();
-        for query in 0..exact.count() {
-            near.clear();
-            near.extend(exact.found(query).map(|(position, squared)| Near {
-                distance: self.bvh.ruler.distance(squared),
-                point: self.bvh.rows[position],
-            }));
-            near.sort_unstable_by_key(|near| (near.distance.to_bits(), near.point));
-            take(&near);
+    /// For each lane, a squared distance that `count` points are within. A walk follows only one
+    /// lane, so without this another could find better points all the way across the tree.
+    #[inline(always)]
+    fn bounds<'a, S: Simd>(
+        &self,
+        simd: S,
+        packet: &Packet<S>,
+        queries: impl Iterator<Item = &'a [f64]>,
+        count: usize,
+    ) -> Lanes<S> {
+        let (mut bounds, mut last) = (Lanes::splat(simd, f64::INFINITY), None);
+        for query in queries {
+            let first = self.bvh.around(query, count).start;
+            if last.replace(first) != Some(first) {
+                let mut most = Lanes::splat(simd, 0.0);
+                for start in (first..first + count).step_by(LANES) {
+                    let run =
+                        packet.distances(&self.bvh.coordinates[start * self.bvh.dimensions..]);
+                    for &lengths in run.iter().take(first + count - start) {
+                        most = most.max(lengths);
+                    }
+                }
+                bounds = bounds.min(most);
+            }
         }
+        bounds
+    }
+
+    /// Puts positions and their squared distances into `near`, in order.
+    #[inline(always)]
+    fn rising<'a>(
+        &self,
+        found: impl Iterator<Item = (usize, f64)>,
+        near: &'a mut Vec<Near>,
+    ) -> &'a [Near] {
+        near.clear();
+        near.extend(found.map(|(position, squared)| Near {
+            distance: self.bvh.ruler.distance(squared),
+            point: self.bvh.rows[position],
+        }));
+        near.sort_unstable_by_key(|near| (near.distance.to_bits(), near.point));
+        near
     }
 
     /// For each query and each group of points, the distance to the group's nearest.

@@ -162,6 +162,30 @@ fn ties_go_by_rows_as_in_a_matrix() {
 }
 
 #[test]
+fn an_index_finds_the_nearest_to_any_point() {
+    for seed in 0..72 {
+        let mut random = Rng::with_seed(seed);
+        let (count, dimensions) = (random.usize(1..900), [1, 2, 3, 9, 40, 120][random.usize(..6)]);
+        let wanted = [1, 2, 9, 33, 200][random.usize(..5)].min(count);
+        let all = coordinates(&mut random, seed as usize % SHAPES, count + 203, dimensions);
+        let (fitted, new) = all.split_at(count * dimensions);
+        let index = Index::new(Points::new(fitted, dimensions).unwrap(), Metric::Euclidean);
+        let distances = |near: &[Near]| Some(near.iter().map(|near| near.distance).collect());
+        let queries = index.scaled(new.to_vec());
+        let found: Vec<Vec<f64>> = index.nearest(&queries, wanted, &with_k(1), distances).unwrap();
+        let points = Points::new(&all, dimensions).unwrap();
+        let largest = Points::new(fitted, dimensions).unwrap().largest().1.abs();
+        // Further points are clamped.
+        let is_exact = |row: usize| points.row(row).iter().all(|value| value.abs() < 1e7 * largest);
+        for (row, found) in (count..).zip(found).filter(|&(row, _)| is_exact(row)) {
+            let mut expected: Vec<f64> = (0..count).map(|own| distance(points, row, own)).collect();
+            expected.sort_by(f64::total_cmp);
+            assert_eq!(found, expected[..wanted], "seed {seed}");
+        }
+    }
+}
+
+#[test]
 fn threads_do_not_change_the_edges() {
     for shape in 0..SHAPES {
         let coordinates = coordinates(&mut Rng::with_seed(1), shape, 12_000, 3);

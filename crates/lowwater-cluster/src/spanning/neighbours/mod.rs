@@ -10,7 +10,7 @@ use fearless_simd::{Simd, dispatch};
 use rayon::prelude::*;
 
 pub use self::nearest::NearestToEach;
-use self::sorted::SortedLanes;
+pub use self::sorted::SortedLanes;
 use super::bvh::{Bvh, LANES};
 use super::dense::{self, Dense};
 use super::job::{Job, Search};
@@ -20,7 +20,7 @@ use crate::Error;
 /// The share of the whole job that this phase is shown as.
 pub const SHARE_OF_WORK: f64 = 0.6;
 /// Above this, inserting into sorted lanes costs more than selecting from a buffer.
-const MOST_SORTED: usize = 160;
+pub const MOST_SORTED: usize = 160;
 const POINTS_PER_TASK: usize = 2048;
 const COORDINATES_PER_TASK: usize = 8192;
 /// With a large `k`, this bounds a thread's memory and how long a cancellation waits.

@@ -105,10 +105,6 @@ impl<'a> NearestToEach<'a> {
         self.limits = std::array::from_fn(|lane| self.each.get(lane).map_or(0.0, |own| own.limit));
     }
 
-    pub fn count(&self) -> usize {
-        self.each.len()
-    }
-
     /// The positions that are nearest to the query at `index`, and their squared distances.
     pub fn found(&mut self, index: usize) -> impl Iterator<Item = (usize, f64)> {
         let nearest = &mut self.each[index];

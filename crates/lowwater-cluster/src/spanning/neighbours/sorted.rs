@@ -14,7 +14,7 @@ const HIGH_HALF: u64 = !(u32::MAX as u64);
 const LIFT: u64 = f64::MIN_POSITIVE.to_bits();
 
 /// A key is a float whose high half is a squared distance's, and whose low half is a position.
-pub(super) struct SortedLanes<S: Simd> {
+pub struct SortedLanes<S: Simd> {
     simd: S,
     home: Range<usize>,
     keys: Vec<Lanes<S>>,
@@ -36,9 +36,33 @@ impl<S: Simd> SortedLanes<S> {
         self.keys.fill(self.limits);
     }
 
+    /// Starts for points outside the tree, which need no squared distance above their `bounds`.
+    #[inline(always)]
+    pub fn start_within(&mut self, bounds: Lanes<S>) {
+        self.home = usize::MAX..usize::MAX;
+        let above = (bounds.to_bits() | !HIGH_HALF) + 1;
+        self.limits = Lanes::from_bits(above);
+        self.keys.fill(Lanes::from_bits(above + LIFT));
+    }
+
+    /// Whether the keys tell each lane's last point from the one before it.
+    #[inline(always)]
+    pub fn last_is_further(&self) -> bool {
+        let [.., before, last] = self.keys[..] else { return false };
+        (before.to_bits() & HIGH_HALF).simd_lt(last.to_bits() & HIGH_HALF).all_true()
+    }
+
+    /// The positions that a lane has found, but for the last.
+    #[inline(always)]
+    pub fn positions(&self, lane: usize) -> impl Iterator<Item = usize> {
+        self.keys[..self.keys.len() - 1]
+            .iter()
+            .map(move |keys| keys[lane].to_bits() as u32 as usize)
+    }
+
     /// Writes the results. Returns false if the keys are too coarse to tell a core distance.
     #[inline(always)]
-    pub fn finish(&self, bvh: &Bvh, wanted: Wanted, found: &mut Found) -> bool {
+    pub(super) fn finish(&self, bvh: &Bvh, wanted: Wanted, found: &mut Found) -> bool {
         for (lane, position) in self.home.clone().enumerate() {
             let (core, list) = found.of(position, wanted);
             let key = |rank: usize| self.keys[rank][lane];
