@@ -84,7 +84,7 @@ impl Forest {
         Self {
             components: (0..cores.len() as u32).into_par_iter().collect(),
             outlooks: cores.par_iter().map(outlook).collect(),
-            edges: Vec::with_capacity(cores.len() - 1),
+            edges: Vec::with_capacity(cores.len()),
             sizes: Vec::new(),
         }
     }
@@ -100,7 +100,7 @@ impl Forest {
 
     /// Adds each component's chosen edge, given by the position that it starts from.
     pub fn merge(&mut self, choices: Vec<u32>) {
-        let resting = self.resting() as usize;
+        let (resting, edges) = (self.resting() as usize, std::mem::take(&mut self.edges));
         let end = |component: usize| match self.outlooks[choices[component] as usize].target() {
             Target::At(position) => position,
             _ => unreachable!("a chosen edge is known"),
@@ -112,8 +112,9 @@ impl Forest {
             let end = end(component);
             ([choices[component], end as u32], AtomicU32::new(self.components[end]))
         };
-        let (mut edges, mut parents): (Vec<_>, Vec<_>) =
-            (0..choices.len()).into_par_iter().map(link).unzip();
+        let (old, mut links) = (edges.len(), (edges, Vec::new()));
+        links.par_extend((0..choices.len()).into_par_iter().map(link));
+        let (mut edges, mut parents): (Vec<[u32; 2]>, Vec<AtomicU32>) = links;
         // The order of edges is total, so the only cycles are of two components with one edge.
         let (mut numbers, mut roots) = (choices, 0);
         for component in 0..parents.len() {
@@ -121,12 +122,12 @@ impl Forest {
             let is_root =
                 (parent >= component) & (*parents[parent].get_mut() as usize == component);
             *parents[component].get_mut() = select_unpredictable(is_root, component, parent) as u32;
-            edges[component - roots] = edges[component];
+            edges[old + component - roots] = edges[old + component];
             numbers[component] = roots as u32;
             roots += usize::from(is_root);
         }
-        self.edges.extend_from_slice(&edges[..parents.len() - roots]);
-        drop(edges);
+        edges.truncate(edges.len() - roots);
+        self.edges = edges;
         let number = |component| numbers[root(&parents, component)];
         let numbers: Vec<u32> = (0..parents.len()).into_par_iter().map(number).collect();
         let mut sizes = vec![0; roots];
