@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from os import PathLike
-from typing import Literal, TypeAlias, TypedDict, type_check_only
+from typing import Any, Literal, TypeAlias, TypedDict, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +76,7 @@ _Declared: TypeAlias = tuple[str, str | None, list[int | str] | None]
 class Runtime:
     def __init__(
         self,
-        path: str | PathLike[str],
+        model: str | PathLike[str] | bytes,
         *,
         dims: dict[str, int],
         executor: str,
@@ -84,7 +84,8 @@ class Runtime:
         onnxruntime: str | None,
         budget: str | None,
     ) -> None: ...
-    def signature(self) -> tuple[list[_Declared], list[_Declared]]: ...
+    def signature(self) -> list[list[_Declared]]: ...
+    def metadata(self) -> dict[str, Any]: ...
     def run(
         self, inputs: list[tuple[str, str, tuple[int, ...], bytes]], wanted: list[int]
     ) -> list[tuple[str, list[int], bytearray]]: ...

@@ -11,6 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 from lowwater import _core
 from lowwater._numbers import whole_number
 from lowwater._onnxruntime import library_path
+from lowwater._session_options import (
+    CPU,
+    Provider,
+    RunOptions,
+    SessionOptions,
+    check_not_terminated,
+    check_providers,
+    thread_count,
+)
 
 # ONNX's names for the types whose NumPy names differ.
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -22,6 +31,18 @@ class Port(NamedTuple):
     name: str
     type: str | None
     shape: list[int | str] | None
+
+
+class ModelMetadata(NamedTuple):
+    """What the model says of itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 class Footprint(NamedTuple):
@@ -44,6 +65,8 @@ class Step(NamedTuple):
 class Session:
     """An ONNX model, with the interface of `onnxruntime.InferenceSession`.
 
+    `path` may also be a serialised model. The next three arguments are ONNX Runtime's.
+
     `executor` is "linear", "dataflow" or "parallel". `budget` bounds the arena: bytes, "8MiB",
     "75%" or "min". Open dimensions that `dims` does not fix take their sizes from the inputs. Each
     new set of sizes is planned once, and all share the weights and the arena.
@@ -51,13 +74,18 @@ class Session:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         threads: int | None = None,
         executor: str = "linear",
         budget: int | str | None = None,
         dims: Mapping[str, int] | None = None,
     ) -> None:
+        check_providers(providers, provider_options)
+        threads = thread_count(sess_options, threads)
         sizes = (dims or {}).items()
         self._runtime = _core.Runtime(
             path,
@@ -67,10 +95,11 @@ class Session:
             onnxruntime=library_path(),
             budget=None if budget is None else str(budget),
         )
-        inputs, outputs = self._runtime.signature()
+        inputs, overridable, outputs = self._runtime.signature()
         self._inputs = [_port(*declared) for declared in inputs]
+        self._overridable = [_port(*declared) for declared in overridable]
         self._outputs = [_port(*declared) for declared in outputs]
-        self._elements = {name: element for name, element, _ in inputs}
+        self._elements = {name: element for name, element, _ in inputs + overridable}
         # There is one arena, so runs take turns.
         self._lock = threading.Lock()
 
@@ -80,8 +109,22 @@ class Session:
     def get_outputs(self) -> list[Port]:
         return list(self._outputs)
 
+    def get_overridable_initializers(self) -> list[Port]:
+        """The inputs that have a default, which a feed replaces for one run."""
+        return list(self._overridable)
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        with self._lock:
+            return ModelMetadata(**self._runtime.metadata())
+
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: RunOptions | None = None,
     ) -> list[NDArray[Any]]:
         """The named outputs, or all of them, as arrays of the caller's own."""
         if isinstance(output_names, str):
@@ -96,7 +139,9 @@ class Session:
             _encode(name, value, self._elements.get(name)) for name, value in input_feed.items()
         ]
         with self._lock:
+            check_not_terminated(run_options)
             outputs = self._runtime.run(inputs, wanted)
+        check_not_terminated(run_options)
         return [np.frombuffer(data, element).reshape(shape) for element, shape, data in outputs]
 
     @property

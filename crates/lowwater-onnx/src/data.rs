@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::{ModelFile, TensorType};
+use crate::{Folder, ModelFile, TensorType};
 
 /// A tensor that the file holds.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,7 +33,7 @@ pub enum Data {
     /// A range of a weight file, which need not exist until it is read.
     External {
         /// The model's folder.
-        folder: Arc<Path>,
+        folder: Arc<Folder>,
         /// The file, within that folder.
         location: PathBuf,
         /// The first byte.
@@ -84,7 +84,8 @@ impl Data {
                 file.read_at(offset + start as u64, target)
                     .map_err(|e| name_file(file.path(), &e))?;
             }
-            Self::External { folder, location, offset, .. } => confine(folder, location)
+            Self::External { folder, location, offset, .. } => folder
+                .confine(location)
                 .and_then(File::open)
                 .and_then(|file| read_range(&file, offset.saturating_add(start as u64), target))
                 .map_err(|error| name_file(&folder.join(location), &error))?,
@@ -101,18 +102,6 @@ impl Data {
         }
         Ok(())
     }
-}
-
-/// The location was checked as text on loading. Only the file system knows where links lead.
-fn confine(folder: &Path, location: &Path) -> io::Result<PathBuf> {
-    let path = folder.join(location).canonicalize()?;
-    if !path.starts_with(folder.canonicalize()?) {
-        return Err(io::Error::other("a link leads out of the model's folder"));
-    }
-    if !path.is_file() {
-        return Err(io::Error::other("not a regular file"));
-    }
-    Ok(path)
 }
 
 pub(crate) fn read_range(file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {

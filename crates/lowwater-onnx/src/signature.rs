@@ -1,9 +1,9 @@
 //! A model's inputs and outputs as the file declares them, before any dimension has a size.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use crate::proto::{Declared, ModelProto};
-use crate::resolve::size_or_name;
+use crate::resolve::{axis_name, is_placeholder, size_or_name};
 use crate::{Dims, ElementType, OnnxError};
 
 /// What a model takes and gives.
@@ -11,6 +11,8 @@ use crate::{Dims, ElementType, OnnxError};
 pub struct Signature {
     /// Without those that have an initializer.
     pub inputs: Vec<Port>,
+    /// The inputs whose initializer is only a default.
+    pub overridable: Vec<Port>,
     /// In the file's order.
     pub outputs: Vec<Port>,
 }
@@ -36,13 +38,24 @@ pub enum Extent {
 }
 
 impl Signature {
-    pub(crate) fn of(ModelProto { graph, .. }: &ModelProto) -> Self {
+    pub(crate) fn of(ModelProto { ir_version, graph, .. }: &ModelProto) -> Self {
         let initialized: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
-        let inputs = graph.inputs.iter().filter(|input| !initialized.contains(&input.name));
+        let (defaults, inputs): (Vec<_>, Vec<_>) =
+            graph.inputs.iter().partition(|input| initialized.contains(&input.name));
         Self {
-            inputs: inputs.map(port).collect(),
+            inputs: inputs.into_iter().map(port).collect(),
+            // Before version 4, every constant had to be listed as an input.
+            overridable: defaults.into_iter().filter(|_| *ir_version >= 4).map(port).collect(),
             outputs: graph.outputs.iter().map(port).collect(),
         }
+    }
+
+    /// The signature once the overridable inputs in `names` must be supplied too.
+    pub fn overriding(&self, names: &BTreeSet<String>) -> Self {
+        let (given, overridable): (Vec<_>, Vec<_>) =
+            self.overridable.iter().cloned().partition(|port| names.contains(&port.name));
+        let inputs = self.inputs.iter().cloned().chain(given).collect();
+        Self { inputs, overridable, outputs: self.outputs.clone() }
     }
 
     /// Adds to `dims` the sizes that the given inputs' shapes imply. Each input must be given once.
@@ -52,6 +65,7 @@ impl Signature {
         if let Some((name, _)) = shapes.iter().find(|(name, _)| !names.contains(name)) {
             return refuse(name, format!("is not in the model, whose inputs are {names:?}"));
         }
+        let chosen = dims.clone();
         for Port { name, shape: declared, .. } in &self.inputs {
             let given: Vec<_> = shapes.iter().filter(|given| given.0 == name).collect();
             let [&(_, shape)] = given[..] else {
@@ -69,6 +83,14 @@ impl Signature {
                     Extent::Fixed(fixed) => {
                         fits &= size == Some(*fixed as u64);
                         fixed.to_string()
+                    }
+                    Extent::Open(open) if is_placeholder(open) && !chosen.contains_key(open) => {
+                        if let Some(size) = size
+                            && *dims.entry(open.clone()).or_insert(size) != size
+                        {
+                            dims.insert(axis_name(name, axis), size);
+                        }
+                        open.clone()
                     }
                     Extent::Open(open) if dims.contains_key(open) => {
                         fits &= size == Some(dims[open]);

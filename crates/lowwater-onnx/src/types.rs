@@ -87,7 +87,7 @@ pub struct TensorType {
 
 impl TensorType {
     /// Refuses negative sizes, and shapes whose arithmetic could overflow.
-    pub(crate) fn checked(element: ElementType, shape: &[i128]) -> Result<Self, String> {
+    pub fn checked(element: ElementType, shape: &[i128]) -> Result<Self, String> {
         if shape.len() > MAX_RANK {
             return Err(format!("rank {} is over the limit of {MAX_RANK}", shape.len()));
         }

@@ -33,6 +33,13 @@ pub struct Settings<'a> {
     pub onnxruntime: Option<PathBuf>,
 }
 
+impl Settings<'_> {
+    pub(crate) fn thread_count(&self) -> usize {
+        let cores = || std::thread::available_parallelism().ok();
+        self.threads.or_else(cores).map_or(1, usize::from)
+    }
+}
+
 /// The memory that a session holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
@@ -109,8 +116,7 @@ fn start_threads(threads: usize) -> Result<Workers, RuntimeError> {
 impl Session {
     /// Plans `model` and reads its weights.
     pub fn new(model: Model, settings: &Settings) -> Result<Self, RuntimeError> {
-        let cores = || std::thread::available_parallelism().ok();
-        let workers = start_threads(settings.threads.or_else(cores).map_or(1, usize::from))?;
+        let workers = start_threads(settings.thread_count())?;
         let mut weights = Weights::default();
         let planned = Planned::new(model, &mut weights, settings, workers.count())?;
         Ok(Self {
@@ -140,7 +146,7 @@ impl Session {
         if planned.program.arena_bytes > self.arena.len() {
             self.arena = reserve(planned.program.arena_bytes, "the arena")?;
         }
-        self.is_set.fill(false);
+        self.is_set = vec![false; planned.program.inputs.len()];
         Ok(std::mem::replace(&mut self.planned, planned))
     }
 

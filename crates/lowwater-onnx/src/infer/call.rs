@@ -16,6 +16,8 @@ pub(crate) struct Call<'a> {
     needed_weight_file: Cell<bool>,
     /// Why a value that was asked for could not be read.
     pub read_failure: OnceCell<String>,
+    /// The first value that was asked for and is not known before the run.
+    pub missing: OnceCell<ValueId>,
 }
 
 impl<'a> Call<'a> {
@@ -25,8 +27,8 @@ impl<'a> Call<'a> {
         values: &'a IndexVec<ValueId, Value>,
         known: &'a Known,
     ) -> Self {
-        let (needed_weight_file, read_failure) = Default::default();
-        Self { node, output_count, values, known, needed_weight_file, read_failure }
+        let (needed_weight_file, read_failure, missing) = Default::default();
+        Self { node, output_count, values, known, needed_weight_file, read_failure, missing }
     }
 
     /// Whether a value was read that is only known while the weight files are present. Such a
@@ -87,7 +89,10 @@ impl<'a> Call<'a> {
         let data = match (constant, self.known.get(id)) {
             (Some(data), _) | (_, Some(Ok(data))) => data,
             (_, Some(Err(cause))) => return Err(unreadable(cause)),
-            (None, None) => return Err(unknown("which is not known before the run")),
+            (None, None) => {
+                self.missing.get_or_init(|| id);
+                return Err(unknown("which is not known before the run"));
+            }
         };
         if ty.elements() > MAX_FOLDED_ELEMENTS {
             return Err(unknown("which is too large to fold"));

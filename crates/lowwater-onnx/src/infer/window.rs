@@ -162,7 +162,8 @@ fn spread(node: &Node, input: &[i128], kernel: &[i128]) -> Result<Shape, Gap> {
         let reach = (kernel[axis] - 1) * dilations[axis] + 1;
         let full = strides[axis] * (input[axis] - 1) + extra[axis] + reach;
         if auto_pad.starts_with("SAME") {
-            input[axis] * strides[axis]
+            // Padding only ever takes away.
+            full.min(input[axis] * strides[axis])
         } else {
             full - pads[axis] - pads[rank + axis]
         }

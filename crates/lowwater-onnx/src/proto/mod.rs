@@ -2,6 +2,7 @@
 
 mod attribute;
 mod declared;
+mod metadata;
 mod tensor;
 mod wire;
 
@@ -10,12 +11,15 @@ use std::collections::BTreeMap;
 use crate::{OnnxError, Tensor};
 pub(crate) use attribute::{AttributeProto, Setting};
 pub(crate) use declared::{Declared, Dimension};
+pub use metadata::Metadata;
+pub(crate) use metadata::metadata;
 pub(crate) use wire::Source;
 use wire::Span;
 
 pub(crate) type Opsets = BTreeMap<String, i64>;
 
 pub(crate) struct ModelProto<'a> {
+    pub ir_version: i64,
     pub graph: GraphProto<'a>,
     pub opsets: Opsets,
     pub functions: Vec<FunctionProto<'a>>,
@@ -54,8 +58,10 @@ pub(crate) struct FunctionProto<'a> {
 pub(crate) fn model<'a>(source: &'a Source<'a>) -> Result<ModelProto<'a>, OnnxError> {
     let mut span = Span::whole(source);
     let (mut main, mut opsets, mut functions) = (None, Opsets::new(), Vec::new());
+    let mut ir_version = 0;
     while let Some(field) = span.next_field()? {
         match field.number {
+            1 => ir_version = field.int()?,
             7 => main = Some(graph(field.span()?)?),
             8 => opsets.extend([opset(field.span()?)?]),
             25 => functions.push(function(field.span()?)?),
@@ -66,7 +72,7 @@ pub(crate) fn model<'a>(source: &'a Source<'a>) -> Result<ModelProto<'a>, OnnxEr
     if opsets.is_empty() {
         return Err(span.corrupt("the file ends without an operator set (truncated?)"));
     }
-    Ok(ModelProto { graph, opsets, functions })
+    Ok(ModelProto { ir_version, graph, opsets, functions })
 }
 
 fn opset(mut span: Span) -> Result<(String, i64), OnnxError> {

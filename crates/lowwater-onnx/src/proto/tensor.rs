@@ -47,7 +47,7 @@ pub(super) fn dense(mut span: Span<'_>) -> Result<(&str, Tensor), OnnxError> {
     Ok((name, Tensor { ty, data }))
 }
 
-fn entry(mut span: Span<'_>) -> Result<(&str, &str), OnnxError> {
+pub(super) fn entry(mut span: Span<'_>) -> Result<(&str, &str), OnnxError> {
     let (mut key, mut value) = ("", "");
     while let Some(field) = span.next_field()? {
         match field.number {
@@ -82,8 +82,11 @@ fn external(span: &Span, entries: &[(&str, &str)], ty: &TensorType) -> Result<Da
     if !Path::new(&portable).components().all(descends) || text.get(1..2) == Some(":") {
         return Err(format!("its external data {text:?} is outside the model's folder"));
     }
+    let folder = span.source.folder.clone().ok_or_else(|| {
+        format!("its data is in {text:?}, but a model given as bytes has no folder; give its path")
+    })?;
     Ok(Data::External {
-        folder: span.source.folder.clone(),
+        folder,
         location: text.into(),
         offset: number("offset", 0)? as u64,
         len: number("length", ty.bytes())?,

@@ -1,10 +1,9 @@
 //! Protocol buffers' wire format, read in place so that a weight is only ever a byte range.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
-use crate::{Data, ModelFile, OnnxError};
+use crate::{Data, Folder, ModelFile, OnnxError};
 
 /// The deepest nesting of messages. Each level of subgraphs takes three.
 const MAX_DEPTH: usize = 100;
@@ -12,8 +11,8 @@ const MAX_DEPTH: usize = 100;
 /// A file's bytes, and where they came from.
 pub(crate) struct Source<'a> {
     pub bytes: &'a [u8],
-    pub file: Option<Arc<ModelFile>>,
-    pub folder: Arc<Path>,
+    pub file: Arc<ModelFile>,
+    pub folder: Option<Arc<Folder>>,
 }
 
 /// A range of the file that is consumed from the front.
@@ -47,10 +46,7 @@ impl<'a> Span<'a> {
 
     pub fn data(&self) -> Data {
         let (offset, len) = (self.range.start as u64, self.range.len());
-        match &self.source.file {
-            Some(file) => Data::Embedded { file: file.clone(), offset, len },
-            None => Data::Memory(self.bytes().into()),
-        }
+        Data::Embedded { file: self.source.file.clone(), offset, len }
     }
 
     pub fn corrupt(&self, cause: impl Into<String>) -> OnnxError {

@@ -55,10 +55,12 @@ pub(super) fn concrete(
     for (axis, dimension) in shape.iter().enumerate() {
         match size_or_name(declared, axis, dimension) {
             Ok(size) => sizes.push(size.into()),
-            Err(name) => match dims.get(&name) {
-                Some(&size) => sizes.push(size.into()),
-                None => names.push(name),
-            },
+            Err(name) => {
+                match own_name(declared, axis).and_then(|own| dims.get(&own)).or(dims.get(&name)) {
+                    Some(&size) => sizes.push(size.into()),
+                    None => names.push(name),
+                }
+            }
         }
     }
     if !names.is_empty() {
@@ -75,8 +77,24 @@ pub(crate) fn size_or_name(
     match dimension {
         Dimension::Fixed(size) => Ok(*size),
         Dimension::Named(name) => Err(name.to_string()),
-        Dimension::Unnamed => Err(format!("{}[{axis}]", declared.name)),
+        Dimension::Unnamed => Err(axis_name(declared.name, axis)),
     }
+}
+
+pub(crate) fn axis_name(tensor: &str, axis: usize) -> String {
+    format!("{tensor}[{axis}]")
+}
+
+/// Exporters give these names to dimensions that have nothing to do with each other.
+pub(crate) fn is_placeholder(name: &str) -> bool {
+    matches!(name, "None" | "unk")
+}
+
+/// The name by which a placeholder may have a size apart from its namesakes.
+fn own_name(declared: &Declared, axis: usize) -> Option<String> {
+    let dimension = declared.shape.as_ref()?.get(axis)?;
+    matches!(dimension, Dimension::Named(name) if is_placeholder(name))
+        .then(|| axis_name(declared.name, axis))
 }
 
 pub(super) fn open_names(declared: &Declared) -> impl Iterator<Item = String> {
@@ -100,8 +118,11 @@ pub(super) fn refuse_unused_dims(proto: &ModelProto, dims: &Dims) -> Result<(), 
 
 fn strike_used(graph: &GraphProto, unused: &mut BTreeSet<String>) {
     let declared = graph.inputs.iter().chain(&graph.outputs).chain(&graph.value_info);
-    for name in declared.flat_map(open_names) {
-        unused.remove(&name);
+    for declared in declared {
+        let axes = 0..declared.shape.as_ref().map_or(0, Vec::len);
+        for name in open_names(declared).chain(axes.filter_map(|axis| own_name(declared, axis))) {
+            unused.remove(&name);
+        }
     }
     for attribute in graph.nodes.iter().flat_map(|node| &node.attributes) {
         if let Setting::Graph(inner, _) = &attribute.setting {

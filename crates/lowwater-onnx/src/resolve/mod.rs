@@ -1,6 +1,7 @@
 //! Walks the file's graph in order, giving each value a type and each name a value.
 
 mod control;
+mod deciding;
 mod declared;
 mod growth;
 mod names;
@@ -14,9 +15,10 @@ use crate::fold::{self, Known, MAX_FOLDED_BYTES, MAX_FOLDED_ELEMENTS};
 use crate::infer::{self, Call, Gap};
 use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, Setting};
 use crate::{
-    Attribute, AttributeValue, Data, Dims, Model, Node, OnnxError, TensorType, Value, ValueId,
+    Attribute, AttributeValue, Data, Dims, Model, Node, OnnxError, Reading, TensorType, Value,
+    ValueId,
 };
-pub(crate) use declared::size_or_name;
+pub(crate) use declared::{axis_name, is_placeholder, size_or_name};
 use growth::{ENTRY_BYTES, Growth};
 use names::Names;
 use scope::{Binding, Label, Scope};
@@ -24,13 +26,21 @@ use scope::{Binding, Label, Scope};
 /// The deepest nesting of function calls and subgraphs.
 const MAX_DEPTH: usize = 48;
 
-pub(crate) fn model(proto: &ModelProto, dims: &Dims) -> Result<Model, OnnxError> {
+/// The newest standard operator set that we know. A later one may give an operator a new meaning.
+const LAST_OPSET: i64 = 29;
+
+pub(crate) fn model(
+    proto: &ModelProto,
+    dims: &Dims,
+    reading: &Reading,
+) -> Result<Model, OnnxError> {
     let graph = &proto.graph;
     let mut resolver = Resolver {
         input_dims: graph.inputs.iter().flat_map(declared::open_names).collect(),
         bounded: HashSet::new(),
         functions: proto.functions.iter().map(|f| ((f.domain, f.name, f.overload), f)).collect(),
         dims,
+        reading,
         model: Model { opsets: proto.opsets.clone(), ..Model::default() },
         known: Known::default(),
         value_names: Names::default(),
@@ -42,8 +52,18 @@ pub(crate) fn model(proto: &ModelProto, dims: &Dims) -> Result<Model, OnnxError>
     let arguments = HashMap::new();
     let mut scope = Scope::new(graph, None, &proto.opsets, &arguments, String::new(), 0);
     let initialized: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
-    let inputs: Vec<_> = graph.inputs.iter().filter(|i| !initialized.contains(&i.name)).collect();
+    let is_supplied =
+        |name: &str| !initialized.contains(&name) || reading.overridden.contains(name);
+    let inputs: Vec<_> = graph.inputs.iter().filter(|input| is_supplied(input.name)).collect();
     for (input, ty) in inputs.iter().zip(declared::input_types(&inputs, dims)?) {
+        if let Some(given) = reading.fixed.get(input.name) {
+            if given.ty != ty || given.data.byte_count() != ty.bytes() {
+                let cause = format!("is {}, but the model takes {ty}", given.ty);
+                return Err(OnnxError::invalid(format!("input {:?}", input.name), cause));
+            }
+            resolver.define(&mut scope, input.name, ty, Some(given.data.clone()))?;
+            continue;
+        }
         let id = resolver.define(&mut scope, input.name, ty, None)?;
         resolver.model.inputs.push(id);
     }
@@ -61,6 +81,7 @@ struct Resolver<'p> {
     /// By domain, name and overload.
     functions: HashMap<(&'p str, &'p str, &'p str), &'p FunctionProto<'p>>,
     dims: &'p Dims,
+    reading: &'p Reading<'p>,
     /// The dimensions that the caller sets. A size for any other is only the most that can occur.
     input_dims: HashSet<String>,
     /// Values whose shape or elements may depend on such a size, and so differ between runs.
@@ -105,6 +126,9 @@ impl<'p> Resolver<'p> {
         let listed = graph.inputs.len() + graph.outputs.len() + graph.value_info.len();
         self.growth.add_bytes(ENTRY_BYTES * listed)?;
         for (name, tensor) in &graph.initializers {
+            if scope.depth == 0 && self.reading.overridden.contains(*name) {
+                continue;
+            }
             self.growth.add_bytes(ENTRY_BYTES + scope.prefix.len() + name.len())?;
             self.define(scope, name, tensor.ty.clone(), Some(tensor.data.clone()))?;
         }
@@ -175,6 +199,14 @@ impl<'p> Resolver<'p> {
         node.opset = *opset.ok_or_else(|| {
             OnnxError::invalid(&node, "the model does not import its operator set")
         })?;
+        if node.domain.is_empty() && node.opset > LAST_OPSET {
+            let cause = format!(
+                "operator set {} is newer than {LAST_OPSET}, the last that is known; \
+                 export the model with an older one",
+                node.opset
+            );
+            return Err(OnnxError::unsupported(&node, cause));
+        }
         for &(name, setting) in settings {
             let value = match setting {
                 Setting::Value(value) => value.clone(),
@@ -208,6 +240,31 @@ impl<'p> Resolver<'p> {
         self.walk(body, &mut scope)
     }
 
+    /// The last resort for the outputs of an operator from another domain.
+    fn ask_runtime(
+        &self,
+        node: &Node,
+        labels: &[Label],
+        mut refusal: OnnxError,
+    ) -> Result<Vec<Option<TensorType>>, OnnxError> {
+        let Some(infer) = self.reading.inference.filter(|_| !node.domain.is_empty()) else {
+            return Err(refusal);
+        };
+        let used: Vec<_> = labels.iter().map(|label| label.name.is_some()).collect();
+        match infer(&self.model, node, &used) {
+            Ok(types) => {
+                let mut types = types.into_iter();
+                Ok(used.iter().map(|&is_used| if is_used { types.next() } else { None }).collect())
+            }
+            Err(reason) => {
+                if let OnnxError::Unsupported { cause, .. } = &mut refusal {
+                    *cause = format!("{cause}; {reason}");
+                }
+                Err(refusal)
+            }
+        }
+    }
+
     /// Types the outputs of `node`, and either folds it or appends it to the model.
     fn add_node(&mut self, mut node: Node, labels: &[Label]) -> Result<Vec<Binding>, OnnxError> {
         let call = Call::new(&node, labels.len(), &self.model.values, &self.known);
@@ -219,10 +276,21 @@ impl<'p> Resolver<'p> {
             Ok(types) => types.into_iter().map(Some).collect(),
             Err(Gap::Invalid(cause)) => return Err(OnnxError::invalid(&node, cause)),
             Err(Gap::Unknown(why)) => {
-                let mut names =
-                    labels.iter().flat_map(|l| l.declared).flat_map(declared::open_names);
-                is_bounded |= names.any(|name| !self.input_dims.contains(&name));
-                declared::output_types(&node, labels, self.dims, &why)?
+                match declared::output_types(&node, labels, self.dims, &why) {
+                    Ok(types) => {
+                        let mut names =
+                            labels.iter().flat_map(|l| l.declared).flat_map(declared::open_names);
+                        is_bounded |= names.any(|name| !self.input_dims.contains(&name));
+                        types
+                    }
+                    Err(refusal) => {
+                        let condition = node.input(0).filter(|_| node.standard_type() == "If");
+                        if let Some(needed) = condition.or(call.missing.get().copied()) {
+                            self.report_deciding_inputs(needed);
+                        }
+                        self.ask_runtime(&node, labels, refusal)?
+                    }
+                }
             }
         };
         let may_fold = self.folded_bytes < MAX_FOLDED_BYTES;

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use lowwater_onnx::{Attribute, AttributeValue, Body, Data, Model, Node, TensorType, ValueId};
+use lowwater_onnx::{
+    Attribute, AttributeValue, Body, Data, Model, Node, TensorType, Value, ValueId,
+};
 
 const IR_VERSION: i64 = 10;
 
@@ -74,9 +76,8 @@ pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
         }
         graph = graph.bytes(1, self::node(node)?);
     }
-    // ONNX's own inference counts a window that its kernels drop, and the run would be refused.
-    let rounds_up = body.nodes.iter().any(|node| node.int("ceil_mode") == Ok(Some(1)));
-    let input = |&id: &ValueId| declaration(model, id, !rounds_up);
+    let has_shapes = !body.nodes.iter().any(|node| is_inferred_wrongly(model, node));
+    let input = |&id: &ValueId| declaration(model, id, has_shapes);
     // Without a declared shape, nothing inside is optimised on the strength of our guess.
     let output = |&id: &ValueId| declaration(model, id, false);
     graph = graph.each(11, body.inputs.iter().map(input)).each(12, body.outputs.iter().map(output));
@@ -85,8 +86,24 @@ pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
 }
 
+/// Whether ONNX's own inference may disagree with the kernel, so that the run would be refused.
+fn is_inferred_wrongly(model: &Model, node: &Node) -> bool {
+    let shape = |id: Option<ValueId>| id.into_iter().flat_map(|id| &model.values[id].ty.shape);
+    match node.standard_type() {
+        // It scales in double precision, which matters unless the scales are whole.
+        "Resize" | "Upsample" => {
+            shape(node.output(0)).zip(shape(node.input(0))).any(|(to, &of)| !to.is_multiple_of(of))
+        }
+        // It adds `output_padding` to a size that `auto_pad` has settled.
+        "ConvTranspose" => matches!(node.text("auto_pad"), Ok(Some("SAME_UPPER" | "SAME_LOWER"))),
+        // It counts a window that pools drop.
+        _ => node.int("ceil_mode") == Ok(Some(1)),
+    }
+}
+
 fn declaration(model: &Model, id: ValueId, has_shape: bool) -> Message {
-    let ty = &model.values[id].ty;
+    // An output whose type is being asked for is not in the model yet.
+    let Some(Value { ty, .. }) = model.values.get(id) else { return new().bytes(1, name(id)) };
     let shape = new().each(1, ty.shape.iter().map(|&size| new().int(1, size as i64)));
     let ty = new().int(1, ty.element as i64).each(2, has_shape.then_some(shape));
     new().bytes(1, name(id)).bytes(2, new().bytes(1, ty))

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use lowwater_onnx::{Body, Model, Node, ValueId};
+use lowwater_onnx::{Body, Model, Node, TensorType, ValueId};
 
 use crate::backend::{Backend, Kernel, Orders};
 use crate::editor::Editor;
@@ -28,6 +28,26 @@ pub(crate) struct OnnxRuntime {
 impl OnnxRuntime {
     pub fn new(path: Option<PathBuf>, threads: usize) -> Self {
         Self { path, threads }
+    }
+
+    /// The types that ONNX Runtime infers for the `used` outputs of a node that has none yet.
+    pub fn output_types(
+        &self,
+        model: &Model,
+        node: &Node,
+        used: &[bool],
+    ) -> Result<Vec<TensorType>, String> {
+        let fresh = |(at, &is_used): (usize, &bool)| {
+            is_used.then(|| ValueId::from_usize(model.values.len() + at))
+        };
+        let outputs = used.iter().enumerate().map(fresh).collect();
+        let body = body(model, vec![Node { outputs, ..node.clone() }]);
+        let infer = || {
+            let library = Library::shared(self.path.as_deref(), self.threads)?;
+            let session = Session::new(library, &encode::model(model, &body)?, vec![], vec![], 1)?;
+            (0..body.outputs.len()).map(|at| session.output_type(at)).collect::<Result<_, _>>()
+        };
+        infer().map_err(|cause: String| format!("{NAME}: {cause}"))
     }
 
     fn open(&self, model: &Model, body: &Body, threads: usize) -> Result<Session, String> {

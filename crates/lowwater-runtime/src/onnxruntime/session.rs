@@ -157,6 +157,32 @@ impl Session {
         }
     }
 
+    /// The type that it has inferred for an output, if that is complete.
+    pub fn output_type(&self, index: usize) -> Result<TensorType, String> {
+        let (library, api) = (&self.library, self.library.api);
+        // SAFETY: the calls follow the C interface. `tensor` is part of `info`, which outlives it.
+        // The element's code is read as a number, since the library may be newer than our enum.
+        unsafe {
+            let read = |out| (api.SessionGetOutputTypeInfo)(self.session.0, index, out);
+            let info = Owned::new(library, api.ReleaseTypeInfo, read)?;
+            let (mut tensor, mut code, mut rank) = (null(), 0_i32, 0);
+            library.check((api.CastTypeInfoToTensorInfo)(info.0, &mut tensor))?;
+            if tensor.is_null() {
+                return Err("an output is not a tensor".into());
+            }
+            library.check((api.GetTensorElementType)(tensor, (&raw mut code).cast()))?;
+            library.check((api.GetDimensionsCount)(tensor, &mut rank))?;
+            let mut sizes = vec![0_i64; rank];
+            library.check((api.GetDimensions)(tensor, sizes.as_mut_ptr(), rank))?;
+            // It reports an unknown rank as 0, so a scalar cannot be trusted.
+            if rank == 0 || sizes.iter().any(|&size| size < 0) {
+                return Err("it cannot infer the shape either".into());
+            }
+            let sizes: Vec<_> = sizes.into_iter().map(i128::from).collect();
+            TensorType::checked(ElementType::from_code(code.into())?, &sizes)
+        }
+    }
+
     /// The most that its tensor allocator has held, if it keeps count.
     pub fn peak_bytes(&self) -> Option<u64> {
         let (library, api) = (&self.library, self.library.api);

@@ -1,0 +1,268 @@
+"""`lowwater.Session` where a program had `onnxruntime.InferenceSession`."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import psutil
+import pytest
+from onnx import numpy_helper, parser
+
+import lowwater
+
+CPU = "CPUExecutionProvider"
+DOUBLE = "(float[2] x) => (float[2] y) { y = Add(x, x) }"
+PRODUCT = "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }"
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
+
+
+def build(text, *, opset=18, ir=10, **weights):
+    header = f'<ir_version: {ir}, opset_import: ["": {opset}, "com.microsoft": 1]> g '
+    model = parser.parse_model(header + text)
+    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
+    return model
+
+
+def encode(text, **options):
+    return build(text, **options).SerializeToString()
+
+
+def agree(model, *feeds):
+    """One session of each runtime takes all the feeds in turn."""
+    ours, theirs = lowwater.Session(model), onnxruntime.InferenceSession(model)
+    for feed in feeds:
+        for found, expected in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
+    return ours
+
+
+def test_providers():
+    model = encode(DOUBLE)
+    for providers in ([CPU], [(CPU, {"arena_extend_strategy": "kSameAsRequested"})], []):
+        assert lowwater.Session(model, None, providers).get_providers() == [CPU]
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        lowwater.Session(model, providers=["CUDAExecutionProvider", CPU])
+    for options, fault in [
+        ({"providers": ["CUDAExecutionProvider"]}, "CUDAExecutionProvider"),
+        ({"providers": CPU}, "must be a list"),
+        ({"providers": [3]}, "a provider is a name"),
+        ({"providers": [CPU], "provider_options": [{"odd": 1}]}, "'odd'"),
+        ({"providers": [CPU], "provider_options": [{}, {}]}, "one entry for each"),
+        ({"sess_options": 2}, "must be onnxruntime.SessionOptions"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=fault):
+            lowwater.Session(model, **options)
+
+
+def test_session_options_set_the_threads():
+    options, process = onnxruntime.SessionOptions(), psutil.Process()
+    options.intra_op_num_threads = 7
+    before = {thread.id for thread in process.threads()}
+    session = lowwater.Session(encode(DOUBLE), options)
+    assert len({thread.id for thread in process.threads()} - before) >= 6
+    assert session.run(None, {"x": [1, 2]})[0].tolist() == [2, 4]
+    with pytest.raises(ValueError, match="intra_op_num_threads is 7"):
+        lowwater.Session(encode(DOUBLE), options, threads=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("enable_profiling", True), ("optimized_model_filepath", "out.onnx")]
+)
+def test_an_option_that_would_not_be_obeyed_is_refused(name, value):
+    options = onnxruntime.SessionOptions()
+    setattr(options, name, value)
+    with pytest.raises(ValueError, match=name):
+        lowwater.Session(encode(DOUBLE), options)
+
+
+def test_run_options():
+    session, options = lowwater.Session(encode(DOUBLE)), onnxruntime.RunOptions()
+    options.terminate = True
+    with pytest.raises(RuntimeError, match="terminate"):
+        session.run(None, {"x": [1, 2]}, options)
+    options.terminate = False
+    assert session.run(None, {"x": [1, 2]}, options)[0].tolist() == [2, 4]
+
+
+def test_a_model_as_bytes(tmp_path):
+    model = build(PRODUCT, w=noise(64, 64))
+    agree(model.SerializeToString(), {"x": noise(1, 64)}, {"x": noise(3, 64)})
+    with pytest.raises(ValueError, match="<bytes>: not a valid ONNX file: at byte"):
+        lowwater.Session(model.SerializeToString()[:-99])
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    with pytest.raises(ValueError, match=r'tensor "w": its data is in "w\.bin"'):
+        lowwater.Session((tmp_path / "m.onnx").read_bytes())
+
+
+def test_metadata():
+    bare, full = build(DOUBLE), build(DOUBLE)
+    full.producer_name, full.domain, full.model_version = "exporter", "org.example", 3
+    full.doc_string, full.graph.doc_string = "of the model", "of the graph"
+    onnx.helper.set_model_props(full, {"labels": "cat,dög", "empty": ""})
+    for model in (bare.SerializeToString(), full.SerializeToString()):
+        ours = lowwater.Session(model).get_modelmeta()._asdict()
+        theirs = onnxruntime.InferenceSession(model).get_modelmeta()
+        assert ours == {field: getattr(theirs, field) for field in ours}
+
+
+def test_a_feed_overrides_an_initializer_for_one_run():
+    text = """(float[n, 8] x, float[8, 8] w, float[k] gain) => (float[n, 8] y) {
+        folded = Neg(gain) m = MatMul(x, w) y = Mul(m, folded)
+    }"""
+    model, x = encode(text, w=noise(8, 8), gain=np.float32([2])), {"x": noise(3, 8)}
+    w, gain = {"w": noise(8, 8).T}, {"gain": noise(8)}
+    session = agree(model, x | w, x, x | gain, x | w | gain, x | w, x)
+    assert [port.name for port in session.get_inputs()] == ["x"]
+    assert [port.name for port in session.get_overridable_initializers()] == ["w", "gain"]
+    with pytest.raises(ValueError, match=r'"w": has shape \[8\]'):
+        session.run(None, x | {"w": noise(8)})
+    old = encode(text, ir=3, w=noise(8, 8), gain=np.float32([2]))
+    assert not onnxruntime.InferenceSession(old).get_overridable_initializers()
+    assert not lowwater.Session(old).get_overridable_initializers()
+
+
+def test_weights_in_a_hugging_face_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main"
+    blobs.mkdir()
+    snapshot.mkdir(parents=True)
+    path, feed = snapshot / "model.onnx", {"x": noise(1, 64)}
+    onnx.save(build(PRODUCT, w=noise(64, 64)), path, save_as_external_data=True, location="data")
+    for name, blob in (("model.onnx", "3f9a"), ("data", "c41e")):
+        (snapshot / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    agree(path, feed)
+
+    (blobs / "c41e").rename(tmp_path / "elsewhere")
+    (blobs / "c41e").symlink_to("../elsewhere")
+    with pytest.raises(OSError, match="leads out of the model's folder"):
+        lowwater.Session(path).run(None, feed)
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = "../../blobs/c41e"
+    (blobs / "3f9a").write_bytes(model.SerializeToString())
+    with pytest.raises(ValueError, match="outside the model's folder"):
+        lowwater.Session(path)
+
+
+def test_a_newer_operator_set_is_not_guessed_at():
+    with pytest.raises(ValueError, match=r"\(Add\): operator set 30 is newer than 29"):
+        lowwater.Session(encode(DOUBLE, opset=30))
+
+
+@pytest.mark.parametrize("executor", ["linear", "dataflow", "parallel"])
+def test_a_failed_plan_or_fallback_leaves_the_session_usable(executor):
+    model = encode("""(float[n] x, int64[2] at) => (float[2] y) {
+        r = Relu(x) y = GatherElements(r, at)
+    }""")
+    session = lowwater.Session(model, executor=executor, threads=2, budget="4KiB")
+    good = {"x": np.float32([-1, 2, 3]), "at": [2, 0]}
+    for bad, error in 2 * [
+        ({"x": noise(9999)}, lowwater.BudgetError),
+        ({"at": [7, 0]}, RuntimeError),
+    ]:
+        with pytest.raises(error):
+            session.run(None, good | bad)
+        assert session.run(None, good)[0].tolist() == [3, 0]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = com.microsoft.FusedMatMul<alpha = 0.5, transB = 1>(x, x)",
+        "t = com.microsoft.SkipLayerNormalization(x, x, w, w)",
+        "a, , , b = com.microsoft.SkipLayerNormalization(x, x, w, w) t = Add(a, b)",
+        "a = com.microsoft.BiasGelu(x, w) b = com.microsoft.FastGelu(a) c = Shape(b)"
+        " t = Reshape(x, c)",
+        "q = QuantizeLinear(x, s, z) a = com.microsoft.QLinearAdd(q, s, z, q, s, z, s, z)"
+        " t = DequantizeLinear(a, s, z)",
+    ],
+)
+def test_other_domains_need_no_declared_shapes(nodes):
+    text = f"""(float[1, n, 8] x) => (float[1, n, m] y) <float s = {{0.05}}, uint8 z = {{128}}> {{
+        {nodes} y = Relu(t)
+    }}"""
+    agree(encode(text, w=noise(8)), {"x": noise(1, 3, 8)}, {"x": noise(1, 5, 8)})
+
+
+@pytest.mark.parametrize(
+    ("operator", "cause"), [("Absent", "not a registered"), ("Unique", "cannot infer the shape")]
+)
+def test_a_shape_that_nothing_infers_is_refused(operator, cause):
+    text = f"(float[4] x) => (float[m] y) {{ t, i, c = com.microsoft.{operator}(x) y = Relu(t) }}"
+    with pytest.raises(ValueError, match=f"{operator}.*onnxruntime: .*{cause}"):
+        lowwater.Session(encode(text))
+
+
+@pytest.mark.parametrize("name", ["None", "unk"])
+def test_placeholder_dimensions_may_differ(name):
+    model = encode(f"(float[{name}, {name}] x) => (float[{name}, {name}] y) {{ y = Relu(x) }}")
+    agree(model, {"x": noise(2, 5)}, {"x": noise(2, 2)}, {"x": noise(5, 2)})
+    with pytest.raises(ValueError, match=f"{name}=2"):
+        lowwater.Session(model, dims={name: 2}).run(None, {"x": noise(2, 5)})
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.5, 1.3, 2])
+def test_resize_scales_in_single_precision(scale):
+    text = (
+        '(float[1, 1, 10, 10] x) => (float[1, 1, h, w] y) { y = Resize<mode = "linear">(x, , s) }'
+    )
+    agree(encode(text, s=np.float32([1, 1, scale, scale])), {"x": noise(1, 1, 10, 10)})
+
+
+@pytest.mark.parametrize("pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_transposed_convolutions_that_pad_themselves(pad):
+    for kernel, stride, extra in [(3, 2, 0), (1, 2, 0), (2, 3, 0), (3, 2, 1), (1, 3, 1), (2, 3, 2)]:
+        text = f"""(float[1, 2, 5] x) => (float[1, 3, n] y) {{
+            y = ConvTranspose<auto_pad = "{pad}", strides = [{stride}],
+                              output_padding = [{extra}]>(x, w)
+        }}"""
+        agree(encode(text, w=noise(2, 3, kernel)), {"x": noise(1, 2, 5)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "zeros = ConstantOfShape(size) y = Exp(zeros)",
+        "y = Expand(x, size)",
+        "n = ReduceSum<keepdims = 0>(size) r = Range(zero, n, step) c = Cast<to = 1>(r)"
+        " u = Unsqueeze(c, last) y = Mul(u, x)",
+        "e = Expand(x, size) r = Range(zero, step, one) c = Cast<to = 1>(r)"
+        " m = ReduceSum<keepdims = 0>(c) y = Add(e, m)",
+    ],
+)
+def test_the_elements_of_an_input_decide_a_shape(nodes):
+    text = f"""(float[1, 1] x, int64[2] size, int64 step) => (float[h, w] y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] last = {{1}}> {{ {nodes} }}"""
+    runs = enumerate(
+        [([2, 3], 1), ([5, 1], 2), ([2, 3], 3), ([0, 4], 1), ([2, 3], 1), ([99, 70], 1)]
+    )
+    feeds = [
+        {"x": np.float32([[at]]), "size": np.int64(size), "step": np.array(step)}
+        for at, (size, step) in runs
+    ]
+    agree(encode(text), *feeds)
+
+
+def test_an_input_picks_a_branch_of_another_shape():
+    text = """(float[new, 4] x, float[old, 4] past, bool[1] cached) => (float[new, total] y) {
+        all = If<then_branch = t () => (float[total, 4] a) { a = Concat<axis = 0>(past, x) },
+                 else_branch = e () => (float[new, 4] b) { b = Identity(x) }>(cached)
+        y = Gemm<transB = 1>(x, all)
+    }"""
+    runs = [(3, 0, False), (1, 3, True), (1, 3, False), (3, 0, False), (1, 4, True)]
+    feeds = [{"x": noise(n, 4), "past": noise(o, 4), "cached": np.array([c])} for n, o, c in runs]
+    agree(encode(text), *feeds)
+
+
+def test_a_bad_size_in_an_input_leaves_the_session_usable():
+    model = encode("(float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }")
+    session = lowwater.Session(model, budget="4KiB")
+    for size, error, fault in [
+        (np.int64([1 << 30]), lowwater.BudgetError, "budget"),
+        (np.int64([-3]), ValueError, "Expand"),
+        (np.int32([3]), ValueError, '"size": is int32'),
+    ]:
+        with pytest.raises(error, match=fault):
+            session.run(None, {"x": [7], "size": size})
+        assert session.run(None, {"x": [7], "size": [2]})[0].tolist() == [7, 7]
