@@ -173,7 +173,7 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 
 def push_saved_tensor_hooks(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
-    """Selective checkpointing refuses to run under hooks, unless they are marked as its own kind."""
+    """A selective checkpoint refuses to run under hooks, unless they are marked as its own."""
     marked: Any = partial(pack)
     marked._checkpoint_internal, marked._user_hooks = True, None
     _C._autograd._push_saved_tensors_default_hooks(marked, unpack)

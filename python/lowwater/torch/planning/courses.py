@@ -42,7 +42,7 @@ class Slicing:
     """The bytes of the deferred results that the step's code named together, at each moment."""
 
     def least_from(self, peak: int) -> int:
-        """A larger budget defers less, and what the code names is then real and cannot be dropped."""
+        """A larger budget defers less, and what the code names then cannot be dropped."""
         least = int(peak * _SLICING_MARGIN) if self.is_used else peak
         while True:
             real = (sum(size for size in sizes if 3 * size <= least) for sizes in self.named)

@@ -127,7 +127,7 @@ class SavedStandIn:
 
 
 def _data_of_any_tensor(original: Any) -> property:
-    """Assigning to `data` is no operator. It would give a real tensor a stand-in's lack of memory."""
+    """Assigning to `data` is no operator, and would leave a real tensor with no memory."""
 
     def assign(tensor: Tensor, source: Tensor) -> None:
         if not isinstance(tensor, StandIn):
