@@ -261,3 +261,12 @@ def test_the_least_budget_allows_for_the_results_that_it_would_not_defer():
 
     model = Classifier()
     assert_trains(loss, model, BATCH, least_budget(loss, model, *BATCH))
+
+
+def test_a_loss_computed_after_the_step_fits_the_least_budget():
+    model, (x, y) = Classifier().head, BATCH
+    eager, budget = copy.deepcopy(model), least_budget(nn.Linear.forward, model, x)
+    for trained in (lowwater.fit(model, budget), eager):
+        for _ in range(3):
+            F.cross_entropy(trained(x), y).backward()
+    torch.testing.assert_close(gradients(model), gradients(eager))

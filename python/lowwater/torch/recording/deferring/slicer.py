@@ -49,7 +49,7 @@ class Slicer:
         self._settings = settings
         self.evaluator, self._lifter = Evaluator(recorder), Lifter(NEVER)
         self._returned: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
-        """The stand-ins that the forward's code was given."""
+        """The stand-ins that the user's code may have been given."""
         self._deferred: weakref.WeakSet[Deferred] = weakref.WeakSet()
         self._weights: weakref.WeakKeyDictionary[Part, int] = weakref.WeakKeyDictionary()
         """The real parts that lie on trained weights, with the storage of each."""
@@ -114,6 +114,8 @@ class Slicer:
 
     def dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A call that has a stand-in among its operands."""
+        # The loss may have been computed from it after the step, and its nodes come first.
+        self._recorder.begin_backward()
         if op.is_view or op is aten._unsafe_view.default:
             return self._view(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags and op.overloadpacket is not aten.set_:
@@ -167,10 +169,11 @@ class Slicer:
             self._has_stand_ins = True
             while_any_exists.__enter__()
             weakref.finalize(self, while_any_exists.__exit__)
-        if not self._recorder.is_in_backward:
+        if not self.is_in_node:
             self._returned[id(tensor)] = tensor
-            self._deferred.update(filter(None, [cell.part.maker]))
             _exposed.add(self)
+        if not self._recorder.is_in_backward:
+            self._deferred.update(filter(None, [cell.part.maker]))
             cells = {named.cell for named in list(self._returned.values())}
             sizes = tuple(sorted(cell.part.value.bytes for cell in cells if cell.tensor is None))
             self._named.add(sizes[-_CROWDING * 2 :])
