@@ -212,6 +212,19 @@ def test_a_jagged_tensor():
     assert_keeps_budget(assert_trains_as_eager(loss, model, [(X,)] * 3, budget), model, X)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_product_is_repeated(layout):
+    def loss(model, x, edges):
+        for layer in model[::3]:
+            x = torch.sparse.mm(edges, layer(x)).tanh()
+        return x.square().mean()
+
+    model, edges = mlp(depth=12), torch.eye(1024).roll(1, 0).to_sparse(layout=layout)
+    step = assert_trains_as_eager(loss, model, [(X, edges)] * 3, "2MiB")
+    assert_keeps_budget(step, model, X, edges)
+
+
 class Hungry(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

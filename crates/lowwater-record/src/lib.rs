@@ -4,7 +4,7 @@
 //! the backward asks for. The ledger answers which value to drop, and which calls to repeat. It
 //! holds no tensor and runs nothing.
 //!
-//! What happened is a [`Course`]. [`Lowered`] turns that into a graph for [`lowwater::plan`], and
+//! What happened is a [`Course`]. [`Lowered`] makes it a graph for [`lowwater::plan()`], and
 //! the checked schedule into a [`Guide`], which a later step follows while its calls match.
 
 mod course;

@@ -20,7 +20,8 @@ use super::torch::{torch, untraced};
 /// Records kernel calls, and keeps what they make within a limit.
 ///
 /// It calls these methods of its subclass: `before_change`, `begin_backward`, `defer`, `estimate`,
-/// `lift`, `locate`, `move_to`, `pack_subclass`, `recognize` and `wake`.
+/// `lift`, `locate`, `move_to`, `multiply_sparse`,
+/// `pack_subclass`, `recognize` and `wake`.
 #[pyclass(frozen, subclass, module = "lowwater._core")]
 pub struct Recorder {
     pub shared: Arc<Shared>,
@@ -108,6 +109,11 @@ impl Recorder {
         }
         if operator.is_ignored {
             return call.run_plainly();
+        }
+        if let Some(at) = operator.factors_at
+            && !args.get_item(at)?.getattr(intern!(py, "layout"))?.is(&torch.strided_layout)
+        {
+            return untraced(&slf.getattr("multiply_sparse")?, (function, args, kwargs, at));
         }
         if operator.may_widen && call.may_exceed(this.wide_bytes.load(Relaxed))? {
             let stand_in = untraced(&slf.getattr(intern!(py, "defer"))?, (function, args, kwargs))?;

@@ -12,6 +12,7 @@ pub struct Torch {
     pub tensor_type: Py<PyAny>,
     pub parameter_type: Py<PyAny>,
     pub fake_type: Py<PyAny>,
+    pub strided_layout: Py<PyAny>,
     pub alias: Py<PyAny>,
     pub storage_use_count: Py<PyAny>,
     pub is_outside_function: Py<PyAny>,

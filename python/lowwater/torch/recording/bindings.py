@@ -17,6 +17,7 @@ __all__ = ["describe"]
 tensor_type = Tensor
 parameter_type = torch.nn.Parameter
 fake_type = compat.FakeTensor
+strided_layout = torch.strided
 alias = compat.make_subclass
 """Takes a type and a tensor. It is `detach`, unseen by any mode."""
 storage_use_count = compat.storage_use_count

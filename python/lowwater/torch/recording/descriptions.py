@@ -56,6 +56,7 @@ class Description:
     may_widen: bool = False
     """Its result may be much larger than its operands, and can be made in pieces."""
     factors_at: int | None = None
+    """The position of a matrix product's left factor."""
 
 
 def describe(op: Any) -> Description:
@@ -88,7 +89,7 @@ def describe(op: Any) -> Description:
         is_staged=operators.is_staged(op),
         gathers=packet in _GATHERING,
         may_widen=op in _WIDENING,
-        factors_at=PRODUCTS.get(op),
+        factors_at=1 if op is aten._sparse_addmm.default else PRODUCTS.get(op),
     )
 
 

@@ -14,7 +14,7 @@ from lowwater.torch import compat
 from lowwater.torch.kernels import costs
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.outcome import Outcome
-from lowwater.torch.recording import backward_graph, gauges
+from lowwater.torch.recording import backward_graph, gauges, sparse
 from lowwater.torch.recording.decisions import Decisions
 from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.deferring.stand_in import SavedStandIn, StandIn
@@ -87,6 +87,9 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     def defer(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         return self.slicer.begin_chain(op, args, kwargs or {})
+
+    def multiply_sparse(self, op: Any, args: Any, kwargs: dict[str, Any] | None, at: int) -> Any:
+        return sparse.multiply(self, op, args, kwargs, at)
 
     def lift(self, saved: _core.Saved) -> Tensor | None:
         return self.slicer.lift(saved)
