@@ -40,9 +40,9 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-BENCHES ?= planning budgets against_checkpointing paper_table first_step changing_shapes \
-	packing deploy collectives segmenting cost_model splitting compiled runtime sweep report \
-	spanning prediction scale
+BENCHES ?= planning budgets against_checkpointing trainer host_time paper_table first_step \
+	changing_shapes packing deploy collectives segmenting cost_model splitting compiled runtime \
+	sweep report spanning prediction scale
 
 bench: setup
 	$(BIN)/python -m pip install --quiet --group bench

@@ -1,6 +1,6 @@
 """Language models below their floor: peak, time and gradient error beside eager's.
 
-python benches/splitting.py [gpt2] [llama]
+python benches/splitting.py [gpt2] [llama] [long_llama]
 """
 
 import argparse
@@ -19,24 +19,26 @@ import lowwater
 MIB = 1 << 20
 
 
-def llama(tokens: int = 2048) -> Case:
-    """Four layers of width 256, and 32,000 words."""
+def llama(tokens: int, **sizes: int) -> Case:
+    """Four layers, each of four heads."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     def loss(model: nn.Module, ids: Tensor) -> Tensor:
         return model(input_ids=ids, labels=ids).loss
 
-    config = LlamaConfig(
-        vocab_size=32_000,
-        hidden_size=256,
-        intermediate_size=688,
-        num_hidden_layers=4,
-        num_attention_heads=4,
-        use_cache=False,
-    )
+    config = LlamaConfig(num_hidden_layers=4, num_attention_heads=4, use_cache=False, **sizes)
     model = LlamaForCausalLM(config)
     ids = torch.randint(config.vocab_size, (1, tokens))
     return Case(model, (ids,), loss, list(model.model.layers))
+
+
+def many_words() -> Case:
+    return llama(2048, vocab_size=32_000, hidden_size=256, intermediate_size=688)
+
+
+def many_tokens() -> Case:
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 2}
+    return llama(8192, vocab_size=8000, **sizes)
 
 
 def quarter_of_floor(case: Case) -> int:
@@ -47,7 +49,8 @@ def quarter_of_floor(case: Case) -> int:
 
 CASES: dict[str, tuple[Callable[[], Case], Callable[[Case], int]]] = {
     "gpt2": (gpt2, lambda _: 450 * MIB),
-    "llama": (llama, quarter_of_floor),
+    "llama": (many_words, quarter_of_floor),
+    "long_llama": (many_tokens, lambda _: 56 * MIB),
 }
 
 
