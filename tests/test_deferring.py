@@ -256,7 +256,10 @@ def test_deferred_logits_outlive_a_change_to_a_frozen_weight():
 
 def test_the_least_budget_allows_for_the_results_that_it_would_not_defer():
     def loss(model, x, _):
-        choices = torch.distributions.Categorical(logits=model.head(model.body(x)))
+        # Dynamo turns validation off for the whole process, so the default depends on other tests.
+        logits = model.head(model.body(x))
+        choices = torch.distributions.Categorical(logits=logits, validate_args=True)
+        del logits
         return -choices.log_prob(choices.sample()).mean() - choices.entropy().mean()
 
     model = Classifier()

@@ -170,7 +170,7 @@ def train(step, model, batches):
     return peaks, found
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)

@@ -7,6 +7,7 @@ would save it. So one plan covers all the graphs, and the eager code between the
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from cachetools import LRUCache
@@ -14,9 +15,11 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.torch import compat
+from lowwater.torch.planning.courses import NEVER
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.lowered import Lowered, Part, Surroundings
 from lowwater.torch.planning.settings import Settings
+from lowwater.torch.recording.deferring.stand_in import real
 from lowwater.torch.recording.descriptions import Description
 from lowwater.torch.recording.scope import Scope
 from lowwater.torch.trace import Call
@@ -28,6 +31,8 @@ from lowwater.torch.tracing.run import Run
 
 # A graph is cut into slices unless its largest call leaves this share of the budget to the rest.
 _SHARE_FOR_THE_REST = 0.25
+# No rehearsal measures such a backward, so the recorder sets aside room for several slices.
+_SLICES_AT_ONCE = 6
 
 
 class Pieces:
@@ -65,7 +70,12 @@ class Pieces:
                 room = (self._limit.bytes or float("inf")) * (1 - _SHARE_FOR_THE_REST)
                 traces = planner.variants(invocation.shape.trace(used), self._settings)
                 graphs = (Lowered(trace, part, around, None) for trace in traces)
-                lowered, _ = planner.first_that_fits(graphs, room, lambda g: (g, g.floor))
+                lowered = next(graphs)
+                if lowered.floor > room:
+                    finer = chain([lowered], graphs)
+                    lowered, _ = planner.first_that_fits(
+                        finer, room / _SLICES_AT_ONCE, lambda g: (g, g.floor)
+                    )
                 schedule = list(range(len(lowered.ops)))
                 if part is Part.RESUMED:
                     schedule = self._planner.lowest(lowered, least=False)["schedule"]
@@ -91,7 +101,13 @@ class _RecordedRun(Run):
     def forward(self, program: Program) -> list[Tensor]:
         operators = ((step, step.operator) for step in program.forward)
         self._last_uses = {v: step for step, op in operators for v in (*op.reads, *op.writes)}
-        outputs = super().forward(program)
+        wide_bytes = self._recorder.wide_bytes
+        if program.lowered.trace.is_split:  # It has its own slices, so nothing is deferred.
+            self._recorder.wide_bytes = NEVER
+        try:
+            outputs = super().forward(program)
+        finally:
+            self._recorder.wide_bytes = wide_bytes
         self._save_after(program.forward[-1])
         self._last_uses = {}
         # The step may yet change an input, and the recorder keeps or remakes this version of it.
@@ -123,4 +139,6 @@ class _RecordedRun(Run):
 
 def _record(recorder: _core.Recorder, description: Description, *args: Any, **kwargs: Any) -> Any:
     with compat.without_torch_function():
+        # A fused kernel reads memory itself.
+        args = tuple(map(real, args))
         return recorder.call(description.kernel, args, kwargs, description)
