@@ -15,6 +15,7 @@ import lowwater
 from lowwater.torch.kernels import execution
 from lowwater.torch.rewriting import splitting
 from lowwater.torch.rewriting.splitting import windows
+from lowwater.torch.running import source
 from lowwater.torch.trace import Call, Ref
 from lowwater.torch.tracing.capture.template import Template
 
@@ -33,10 +34,11 @@ def run_in_order(trace, tensors):
     live |= {v: torch.ones((), dtype=trace.values[v].layout.dtype) for v in trace.tangents}
     for call in trace.forward + trace.backward:
         assert live.keys().isdisjoint(call.writes)
-        live |= execution.execute(call, trace.values, live.__getitem__, ())
+        copies = {old: execution.copy_storage(live[old]) for old, _ in call.updates}
+        live |= source.for_one_call(call, trace.values)(live | copies)
 
     def read(ref):
-        return execution.window(live[ref.value], ref, trace.values)
+        return execution.window(live[ref.value], ref, trace.values[ref.value].layout)
 
     return [*map(read, trace.outputs)], {g.input: read(g.refs[0]) for g in trace.gradients}
 

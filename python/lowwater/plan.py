@@ -2,6 +2,7 @@
 
 import html
 import os
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import overload
@@ -91,6 +92,7 @@ class Plan:
     """What to sweep. There is none if other budgets cannot be foreseen from this plan."""
     notes: tuple[str, ...] = field(repr=False)
     """What the report must say of how the step differs from its graph."""
+    listing: Callable[[], str] = field(repr=False, compare=False)
     measured_bytes: int | None = None
     """The most that the latest call has really held, its backward included once that has run."""
 
@@ -98,6 +100,13 @@ class Plan:
     def graph_json(self) -> str:
         """The text that `save_graph` writes."""
         return self.graph.to_json()
+
+    def source(self) -> str:
+        """The schedule as straight-line Python, which for one compiled graph is the code that runs.
+
+        For a recorded step it lists the calls that are repeated, without their other arguments.
+        """
+        return self.listing()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan, which `lowwater check` proves against the file from `save_graph`."""

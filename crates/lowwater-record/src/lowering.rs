@@ -11,7 +11,7 @@ use index_vec::{IndexVec, index_vec};
 use lowwater::graph::{Graph, GraphError, GraphSpec, OpId, OpSpec, TensorSpec};
 use lowwater::size::show;
 
-use crate::course::{CallId, Course, Event, Origin, ValueId};
+use crate::course::{Call, CallId, Course, Event, Origin, ValueId};
 use crate::guide::{Cue, Guide, Repeat};
 
 /// An operator of the graph.
@@ -118,6 +118,29 @@ impl Lowered {
         let role = &self.roles[op];
         let place = describe(origin(&self.course, role.moments.end - 1));
         if is_unpacking(&self.course, role) { format!("the backward after {place}") } else { place }
+    }
+
+    /// The repeats of `guide` as Python, under the unpacking that each precedes.
+    pub fn listing(&self, guide: &Guide) -> String {
+        let names = |values: &[ValueId]| {
+            Vec::from_iter(values.iter().map(|value| format!("v{}", value.index()))).join(", ")
+        };
+        let mut lines = vec!["def repeats():".to_owned()];
+        for (moment, cue) in guide.cues.iter().enumerate().filter(|it| !it.1.repeats.is_empty()) {
+            let place = describe(origin(&self.course, moment));
+            lines.push(format!("# Before the backward after {}", place.escape_debug()));
+            for Repeat { call, frees } in &cue.repeats {
+                let Call { origin, reads, writes, .. } = &self.course.calls[*call];
+                let kind = origin.kind.replace(|c: char| !c.is_alphanumeric() && c != '.', "_");
+                lines.push(format!("{} = {kind}({})", names(writes), names(reads)));
+                let mut made = frees.clone();
+                made.retain(|&value| self.course.values[value].writer.is_some());
+                lines.extend((!made.is_empty()).then(|| format!("del {}", names(&made))));
+            }
+            lines.push("yield".into());
+        }
+        lines.extend((lines.len() == 1).then(|| "pass".into()));
+        lines.join("\n    ") + "\n"
     }
 
     /// The bytes that the user's code names at `op` without using them, and the largest such value.

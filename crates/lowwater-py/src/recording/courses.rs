@@ -109,6 +109,10 @@ impl Lowered {
         Ok(self.0.describe(self.op(op)?))
     }
 
+    fn listing(&self, guide: &Guide) -> String {
+        self.0.listing(&guide.0)
+    }
+
     fn idle(&self, op: i64) -> PyResult<Option<(u64, String)>> {
         Ok(self.0.idle(self.op(op)?))
     }

@@ -10,6 +10,7 @@ mod calling;
 mod courses;
 mod operands;
 mod operators;
+mod overwriting;
 mod recorder;
 mod repeating;
 mod saving;

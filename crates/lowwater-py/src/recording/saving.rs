@@ -153,6 +153,13 @@ impl Saved {
         self.tensor(py, false)
     }
 
+    /// Whether the node that has just unpacked it may write over its value, which is then dropped.
+    fn surrender(&self, py: Python, is_retained: bool) -> PyResult<bool> {
+        let Content::Handle(index) = self.content else { return Ok(false) };
+        let shared = &self.recorder.get().shared;
+        shared.busy(|| shared.lock(py).surrender(py, index, is_retained))
+    }
+
     /// Whether its value comes from outside the step.
     #[getter]
     fn is_source(&self, py: Python) -> bool {
@@ -241,7 +248,13 @@ pub fn unpack<'py>(packed: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
             return Ok(stand_in);
         }
     }
-    saved.get().tensor(py, true)
+    let tensor = saved.get().tensor(py, true)?;
+    if let Content::Handle(index) = saved.get().content
+        && recorder.get().shared.lock(py).is_large(index)
+    {
+        untraced(torch(py)?.prepare_overwriting.bind(py), (saved, &tensor))?;
+    }
+    Ok(tensor)
 }
 
 impl State {

@@ -79,7 +79,10 @@ pub struct State {
     pub changed: Option<CallId>,
     /// No earlier step made the latest call after the same calls.
     pub is_unproven: bool,
+    /// The bytes of a gradient that takes, or could take, the place of the value last unpacked.
+    pub spared_bytes: u64,
     pub polls: usize,
+    polled_at: u64,
     tended_at: u64,
 }
 
@@ -121,7 +124,9 @@ impl Shared {
             first_node: None,
             changed: None,
             is_unproven,
+            spared_bytes: 0,
             polls: 0,
+            polled_at: 0,
             tended_at: account.total(),
         };
         let shared = Arc::new(Self {
@@ -284,9 +289,16 @@ impl State {
     /// Ends the latest moment, and returns the other bytes with which the next begins.
     pub fn end_moment(&mut self, py: Python, polls_all: bool) -> PyResult<u64> {
         self.read_gauge(py)?;
-        self.ledger.observe(self.account.take_others_peak());
+        let spared = std::mem::take(&mut self.spared_bytes);
+        self.ledger.observe(self.account.take_others_peak().saturating_sub(spared));
         self.discharge_gradients(py)?;
-        self.poll(py, polls_all)?;
+        // What is let go a little late costs at most this share of the limit.
+        const UNPOLLED_SHARE: u64 = 128;
+        let total = self.account.total();
+        if polls_all || total.abs_diff(self.polled_at) >= self.limit.bytes / UNPOLLED_SHARE {
+            self.polled_at = total;
+            self.poll(py, polls_all)?;
+        }
         self.tend_heap(py)?;
         self.account.take_others_peak();
         Ok(self.account.others())

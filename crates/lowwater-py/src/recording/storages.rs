@@ -43,9 +43,13 @@ pub struct Stored<'py> {
 }
 
 impl<'py> Stored<'py> {
-    /// There is none for a sparse, nested, quantised or meta tensor.
+    /// There is none for a sparse, nested, quantised, meta or wrapper tensor.
     pub fn of(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
         let py = tensor.py();
+        // A subclass may run any code when it is asked for its storage, even ours.
+        if torch(py)?.intercepts_calls(&tensor.get_type()) {
+            return Ok(None);
+        }
         let is = |name| tensor.getattr(name)?.is_truthy();
         let is_on_host = is(intern!(py, "is_cpu"))?;
         if is(intern!(py, "is_nested"))?
@@ -242,14 +246,15 @@ impl State {
         Ok(())
     }
 
-    fn is_in_use(&self, py: Python, value: ValueId) -> PyResult<bool> {
+    /// How many tensors that are not ours lie on `value`.
+    pub fn users(&self, py: Python, value: ValueId) -> PyResult<usize> {
         let slot = &self.slots[value];
         let Some(id) = slot.id.as_ref().filter(|_| slot.storage.is_some()) else {
-            return Ok(false);
+            return Ok(0);
         };
         let handles = slot.handles.iter().filter_map(|&index| self.handles[index].as_ref());
         let ours = 1 + handles.filter(|handle| handle.has_tensor()).count();
-        Ok(torch(py)?.storage_use_count.call1(py, (id,))?.extract::<usize>(py)? > ours)
+        Ok(torch(py)?.storage_use_count.call1(py, (id,))?.extract::<usize>(py)?.saturating_sub(ours))
     }
 
     /// Finds the values that the step's code has let go of.
@@ -259,7 +264,7 @@ impl State {
         let old = (0..OLD.min(young)).map(|index| (self.polls * OLD + index) % young);
         let mut released = Vec::new();
         for value in old.chain(young..in_use.len()).map(|index| in_use[index]) {
-            if !self.is_in_use(py, value)? {
+            if self.users(py, value)? == 0 {
                 released.push(value);
             }
         }

@@ -26,6 +26,7 @@ pub struct Torch {
     pub addresses: Py<PyAny>,
     pub running_sequence_number: Py<PyAny>,
     pub tend_heap: Py<PyAny>,
+    pub prepare_overwriting: Py<PyAny>,
     pub free_bytes: Py<PyAny>,
 }
 

@@ -42,6 +42,12 @@ impl Ledger {
         self.resident.iter().filter(|&&value| !self.can_drop(value)).map(|&v| self.bytes(v)).sum()
     }
 
+    /// Whether `value` could be dropped once its user is done, with only autograd to ask for it.
+    pub fn can_spare(&self, value: ValueId) -> bool {
+        let state = &self.states[value];
+        state.is_resident && state.pins + state.deferred == 0 && !self.is_root(value)
+    }
+
     pub(super) fn can_drop(&self, value: ValueId) -> bool {
         let state = &self.states[value];
         state.hold.is_none() && state.pins == 0 && !self.is_root(value)

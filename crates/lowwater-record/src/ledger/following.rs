@@ -116,6 +116,11 @@ impl Ledger {
         self.is_on_plan() && self.guide().and_then(until).is_some_and(|until| until > self.now())
     }
 
+    /// Whether the plan has a use for `value` after the latest event.
+    pub fn is_planned(&self, value: ValueId) -> bool {
+        self.states[value].is_planned
+    }
+
     /// Whether the plan keeps `value`, though the next call is to change it in place.
     pub fn plan_keeps(&self, value: ValueId) -> bool {
         let cue = self.guide().and_then(|guide| guide.cues.get(self.now()));

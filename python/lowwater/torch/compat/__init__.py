@@ -31,6 +31,7 @@ __all__ = [
 
 aten: Any = torch.ops.aten
 _C: Any = torch._C
+TensorBase: Any = _C.TensorBase
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 Node = Any
 """A node of the autograd graph."""
@@ -51,6 +52,8 @@ no_torch_function: Any = _C._disabled_torch_function_impl
 is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
 storage_use_count: Callable[[int], int] = _C._storage_Use_Count
 set_frame_hook: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
+reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
+"""Takes a plain tensor, a shape, strides and the elements to skip. No mode sees it."""
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 without_dynamo: Callable[[Any], Any] = torch._compile._disable_dynamo
 is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -61,6 +64,10 @@ is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: dict[int, torch.Tensor]) -> dict[int, int]:
+    return {key: 0 if t.is_inference() else t._version for key, t in tensors.items()}
 
 
 def references(tensor: torch.Tensor) -> int:
@@ -155,8 +162,25 @@ def saved_tensors(node: Node) -> list[Any]:
     return [one.data for one in found if one is not None]
 
 
+def will_run(node: Node) -> bool:
+    """Whether the backward that is under way wants the gradient which `node` takes."""
+    try:
+        return node is not None and bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # It is a leaf that `autograd.grad` was asked about.
+        return True
+
+
+def saved_as(node: Node, name: str) -> Any:
+    """What a pack hook made of the argument `name`."""
+    return getattr(node, f"_raw_saved_{name}").data
+
+
 def has_accumulation_hooks(weight: torch.Tensor) -> bool:
     return bool(weight._post_accumulate_grad_hooks)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -1,8 +1,7 @@
 """Dynamo's settings, patches and records."""
 
 import logging
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
 from typing import Any
@@ -44,49 +43,59 @@ def reconsider_containers() -> None:
         set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.DEFAULT, _FrameAction.DEFAULT))
 
 
-class _Patches:
-    """They are global, so they stay from the first thread's entry to the last one's exit."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._applied = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                for change in self._changes():
-                    self._applied.enter_context(change)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._applied.close()
-
-    @staticmethod
-    def _changes() -> Iterator[AbstractContextManager[Any]]:
-        # It starts no graph in torch's own modules, so the blocks of a broken loop would be eager.
-        yield patch.object(trace_rules, "check", _is_skipped_unless_container)
-        # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
-        yield patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False)
-        # It would spell `addcdiv` as three operators, which round differently.
-        handlers = TorchInGraphFunctionVariable._get_handlers()
-        yield patch.dict(handlers, {torch.addcdiv: lambda *_, **__: None})
-        # At `.item()` it advises a setting that we turn off.
-        yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
-        # It logs a traceback through torch before it raises the same error.
-        yield patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
+def _patches() -> Iterator[AbstractContextManager[Any]]:
+    # It starts no graph in torch's own modules, so the blocks of a broken loop would be eager.
+    yield patch.object(trace_rules, "check", _is_skipped_unless_container)
+    # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
+    yield patch.object(CollectiveFunctionRewriteVariable, "can_rewrite", lambda _: False)
+    # It would spell `addcdiv` as three operators, which round differently.
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    yield patch.dict(handlers, {torch.addcdiv: lambda *_, **__: None})
+    # At `.item()` it advises a setting that we turn off.
+    yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
+    # It logs a traceback through torch before it raises the same error.
+    yield patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
 
 
-patches = _Patches()
+class _Compiling:
+    """Stands before Dynamo's callback, which runs only for a frame that has no graph yet."""
+
+    def __init__(self, callback: Any) -> None:
+        self._torchdynamo_orig_backend = callback
+
+    def __call__(self, *args: Any) -> Any:
+        with compile_lock, _settings(), ExitStack() as patches:
+            for change in _patches():
+                patches.enter_context(change)
+            return self._torchdynamo_orig_backend(*args)
 
 
-def hook_count(module: torch.nn.Module) -> int:
-    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
-    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks)
+def compiled(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, with our settings and patches in force only while it compiles."""
+    context: Any = torch._dynamo.optimize(backend)
+    if getattr(context, "callback", None):  # The user may have turned Dynamo off.
+        context.callback = _Compiling(context.callback)
+    wrapped: Callable[..., Any] = context(function)
+    return wrapped
 
 
-def settings() -> AbstractContextManager[Any]:
+def hooks_and_weights(model: torch.nn.Module) -> tuple[int, list[torch.Tensor]]:
+    """How many hooks its modules have, and their weights. Every call asks, so it names nothing."""
+    hooks, weights, modules = 0, [], {id(model): model}
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        hooks += len(module._forward_pre_hooks) + len(module._forward_hooks)
+        hooks += len(module._backward_pre_hooks) + len(module._backward_hooks)
+        weights += [weight for weight in module._parameters.values() if weight is not None]
+        for child in module._modules.values():
+            if child is not None and id(child) not in modules:
+                modules[id(child)] = child
+                pending.append(child)
+    return hooks, weights
+
+
+def _settings() -> AbstractContextManager[Any]:
     once = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
     config: Any = torch._dynamo.config
     # They round `addcmul_`, `lerp_` and their kin differently. Early versions have no switch.

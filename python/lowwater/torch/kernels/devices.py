@@ -1,8 +1,8 @@
 """What differs between the CPU and a CUDA device."""
 
 import sys
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -37,33 +37,10 @@ def default_generator(device: torch.device) -> torch.Generator:
     return generator
 
 
-def generator_state(device: torch.device) -> torch.Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
-    return state
-
-
-def set_generator_state(state: torch.Tensor, device: torch.device) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
 @cache
 def generator_state_bytes(device: torch.device) -> int:
-    """What one saved state costs on `device`. States are always kept on the CPU."""
-    return generator_state(device).nbytes if device.type == "cpu" else 0
-
-
-@contextmanager
-def generator_restored(device: torch.device) -> Iterator[None]:
-    state = generator_state(device)
-    try:
-        yield
-    finally:
-        set_generator_state(state, device)
+    """What it costs on `device` to set a generator's state, which passes through the CPU."""
+    return torch.get_rng_state().nbytes if device.type == "cpu" else 0
 
 
 def kernel_settings() -> Hashable:

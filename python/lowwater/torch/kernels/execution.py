@@ -1,7 +1,7 @@
-"""Runs one traced call on real tensors."""
+"""What generated code needs around its kernels: windows, copies and layouts."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,21 +9,23 @@ from torch import Tensor
 
 from lowwater.torch import compat
 from lowwater.torch.kernels import operators
-from lowwater.torch.trace import Call, Ref, Value, leaves, map_leaves
+from lowwater.torch.trace import Call, Ref, Value
 
-Lookup = Callable[[int], Tensor]
+Dims = tuple[int, ...]
 
 _TRANSPORT_SECONDS = 0.05
 
 
-def window(base: Tensor, ref: Ref, values: Sequence[Value]) -> Tensor:
-    """`ref` as a tensor, where `base` holds its value."""
-    layout = values[ref.value].layout
+def strided(base: Tensor, shape: Dims, stride: Dims, skipped: int) -> Tensor:
+    return base.as_strided(shape, stride, base.storage_offset() + skipped)
+
+
+def window(base: Tensor, ref: Ref, layout: Ref) -> Tensor:
+    """`ref` as a tensor, where `base` is the window `layout` on the same value."""
     if ref == layout:
         return base
     if ref.dtype == layout.dtype:
-        start = base.storage_offset() - layout.offset
-        return base.as_strided(ref.shape, ref.stride, start + ref.offset)
+        return strided(base, ref.shape, ref.stride, ref.offset - layout.offset)
     start = (base.storage_offset() - layout.offset) * base.itemsize // ref.dtype.itemsize
     retyped = base.new_empty(0, dtype=ref.dtype)
     return retyped.set_(base.untyped_storage(), start + ref.offset, ref.shape, ref.stride)
@@ -78,68 +80,26 @@ def reusable(call: Call, values: Sequence[Value]) -> list[int]:
     ]
 
 
-def execute(
-    call: Call, values: Sequence[Value], lookup: Lookup, dying: Sequence[int]
-) -> dict[int, Tensor]:
-    """Run `call` and return what it writes. Only the values in `dying` may be destroyed."""
-    changed = {}
-    for old, _ in call.updates:
-        changed[old] = lookup(old) if old in dying else copy_storage(lookup(old))
-
-    def bind(arg: Any) -> Any:
-        if type(arg) is not Ref:
-            return arg
-        base = changed[arg.value] if arg.value in changed else lookup(arg.value)
-        return window(base, arg, values)
-
-    args = list(call.args)
-    for position in call.tensor_positions:
-        arg = args[position]
-        args[position] = bind(arg) if type(arg) is Ref else map_leaves(arg, bind)
-    kwargs = call.kwargs and {name: map_leaves(arg, bind) for name, arg in call.kwargs.items()}
-    if dying and not call.updates:
-        result = call.writes[0]
-        if form := operators.out_form(call.target):
-            out = bind(values[result].layout.on(dying[0]))
-            return {result: form[0](*args, **kwargs, **{form[1]: out})}
-        twin = operators.in_place_twin(call.target)
-        assert twin is not None
-        return {result: twin(*args, **kwargs)}
-
-    returned = leaves(call.target(*args, **kwargs))
-    written = {new: changed[old] for old, new in call.updates}
-    for value, tensor in zip(call.results, returned, strict=False):
-        if value is not None:
-            written[value] = as_traced(tensor, values[value].layout)
-    if getattr(call.target, "namespace", "aten") != "aten" and not call.is_effect:
-        _unalias(written, [lookup(value) for value in call.reads if value not in changed])
-    if call.is_effect and operators.is_wait(call.target):
-        _outlast_transport(*written.values())
-    return written
-
-
-def _outlast_transport(result: Tensor) -> None:
+def outlast_transport(result: Tensor) -> None:
     """Gloo's thread lets go of a result a moment after its wait, and until then it is not freed."""
     deadline = time.monotonic() + _TRANSPORT_SECONDS
     while result.is_cpu and compat.references(result) > 1 and time.monotonic() < deadline:
         time.sleep(1e-5)
 
 
-def as_traced(tensor: Tensor, layout: Ref) -> Tensor:
+def as_traced(tensor: Tensor, shape: Dims, stride: Dims) -> Tensor:
     """Windows assume the traced strides, which a few kernels and many gradients do not have."""
-    if tensor is None or tensor.stride() == layout.stride:
+    if tensor is None or tensor.stride() == stride:
         return tensor
-    if tensor.shape != layout.shape:  # An opaque result, which only its own backward reads.
+    if tensor.shape != shape:  # An opaque result, which only its own backward reads.
         return tensor
-    steps = zip(layout.shape, layout.stride, tensor.stride(), strict=True)
+    steps = zip(shape, stride, tensor.stride(), strict=True)
     if all(size == 1 or traced == real for size, traced, real in steps):
-        return tensor.as_strided(layout.shape, layout.stride)
-    return tensor.new_empty_strided(layout.shape, layout.stride).copy_(tensor)
+        return tensor.as_strided(shape, stride)
+    return tensor.new_empty_strided(shape, stride).copy_(tensor)
 
 
-def _unalias(written: dict[int, Tensor], inputs: list[Tensor]) -> None:
+def apart_from(result: Tensor, *operands: Tensor) -> Tensor:
     """A custom operator may return its input without saying so, and results get overwritten."""
-    storages = {compat.storage_id(tensor) for tensor in inputs}
-    for value, tensor in written.items():
-        if tensor is not None and compat.storage_id(tensor) in storages:
-            written[value] = copy_storage(tensor)
+    is_shared = result is not None and compat.storage_id(result) in map(compat.storage_id, operands)
+    return copy_storage(result) if is_shared else result

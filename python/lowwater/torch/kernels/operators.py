@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -51,6 +52,18 @@ FILLS = {
     aten.new_ones.default: 1,
 }
 """What each fills its result with. They need only the shape of their operand."""
+_FUNCTIONS = """
+    add.Tensor add.out addmm bmm cat clone div.Tensor div.out mean.dim mm mul.Tensor mul.out
+    native_layer_norm neg neg.out pow.Tensor_Scalar relu rsqrt rsqrt.out sub.Tensor sub.out
+    sum.dim_IntList t transpose.int unsqueeze
+"""
+_METHODS = "detach expand permute view"
+BINDINGS: dict[Any, Callable[..., Any]] = {
+    attrgetter(name if "." in name else f"{name}.default")(aten): getattr(owner, name.split(".")[0])
+    for owner, names in ((torch, _FUNCTIONS), (compat.TensorBase, _METHODS))
+    for name in names.split()
+}
+"""torch's own functions read their arguments in a fraction of the time that an operator takes."""
 _SELECTING = {
     aten.index_put: "indices",
     aten.index_put_: "indices",
@@ -137,6 +150,17 @@ def selectors(target: object, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     name = _SELECTING[target.overloadpacket]
     given = [arg for arg in leaves(named_arguments(target, args, kwargs)[name]) if arg is not None]
     return [arg for arg in given if name != "indices" or arg.dtype in (torch.bool, torch.uint8)]
+
+
+def returns_a_tensor(target: object) -> bool:
+    """Whether it is known to return one, and not a list or a tuple."""
+    returns = compat.schema(target).returns if isinstance(target, OpOverload) else ()
+    return len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
+
+
+def quickest(op: OpOverload) -> Callable[..., Any]:
+    """A function that takes the operator's arguments and dispatches to it, with the least delay."""
+    return BINDINGS.get(op) or compat.kernel(op)
 
 
 def in_place_twin(target: object) -> OpOverload | None:

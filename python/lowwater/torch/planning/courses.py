@@ -221,5 +221,6 @@ class Courses:
             # A larger budget might be met with coarser slices or with none, at another cost.
             reach=Reach(graph, most_bytes=budget if slicing.is_used else None),
             notes=(),
+            listing=lambda: planned.lowered.listing(planned.guide),
             measured_bytes=measured,
         )

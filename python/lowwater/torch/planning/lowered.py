@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -31,11 +32,21 @@ class Mark(Enum):
     END = "the backward's end"
 
 
+Buckets = tuple[tuple[int, ...], ...]
+"""Runs of arguments whose gradients leave together, in the order that they do."""
+
+
+@dataclass(frozen=True)
+class HandOver:
+    gradients: tuple[Gradient, ...]
+    """There are none if this gradient waits for the last of its bucket."""
+
+
 @dataclass(frozen=True)
 class Operator:
     """What the planner schedules. `reads` and `writes` list only values that it counts."""
 
-    action: Call | Gradient | Mark
+    action: Call | HandOver | Mark
     is_backward: bool
     reads: tuple[int, ...]
     writes: tuple[int, ...] = ()
@@ -56,14 +67,15 @@ class Surroundings:
     """Outputs that the backward reads from the caller's copy."""
     waiting: frozenset[int] = frozenset()
     """Arguments whose gradient waits in autograd until this backward is over."""
+    buckets: Buckets = ()
+    """With none, each gradient leaves by itself."""
 
 
 def carried_bytes(trace: Trace, device: torch.device) -> int:
-    """What a run keeps from its start to its end: snapshots and generator states."""
+    """What a run keeps from its start to its end: snapshots, and room to set a generator."""
     snapshots = (trace.values[value] for value in trace.snapshots)
     copies = sum(devices.allocated_bytes(v.bytes, device) for v in snapshots if v.device == device)
-    # One more state is held while a random call is repeated.
-    return copies + devices.generator_state_bytes(device) * (trace.draws and trace.draws + 1)
+    return copies + devices.generator_state_bytes(device) * bool(trace.draws)
 
 
 def largest_call(trace: Trace) -> int:
@@ -288,12 +300,15 @@ class Lowered:
         self._add(operator, op | {"after": self._unread()})
 
     def _add_backward(self, calls: tuple[Call, ...]) -> None:
-        added = 0
-        for gradient, ready in zip(self.trace.gradients, self.trace.hand_overs, strict=True):
+        added, gradients = 0, self.trace.gradients
+        firsts = {position: bucket[0] for bucket in self.around.buckets for position in bucket}
+        buckets = [tuple(run) for _, run in groupby(gradients, lambda g: firsts.get(g.input, g.input))]
+        leaving = {bucket[-1].input: bucket for bucket in buckets}
+        for gradient, ready in zip(gradients, self.trace.hand_overs, strict=True):
             for call in calls[added:ready]:
                 self._add_call(call, is_backward=True)
             added = ready
-            self._add_hand_over(gradient)
+            self._add_hand_over(gradient, leaving.get(gradient.input, ()))
         for call in calls[added:]:
             self._add_call(call, is_backward=True)
 
@@ -304,14 +319,14 @@ class Lowered:
         op = {"name": "end", "kind": Mark.END.value, "after": self._unread()}
         self._add(Operator(Mark.END, True, kept), op)
 
-    def _add_hand_over(self, gradient: Gradient) -> None:
+    def _add_hand_over(self, gradient: Gradient, leaving: tuple[Gradient, ...]) -> None:
         name = f"hand_over_{gradient.input}"
         stepped = [f"stepped{value}" for value in gradient.parameter]
         for value, version in zip(gradient.parameter, stepped, strict=True):
             self.tensors[version] = {"name": version, "bytes": 0, "overwrites": f"v{value}"}
-        reads = self._counted((ref.value for ref in gradient.refs), True)
+        reads = self._counted((ref.value for g in (*leaving, gradient) for ref in g.refs), True)
         op = {"name": name, "kind": "a gradient's hand-over", "writes": stepped}
-        self._add(Operator(gradient, True, reads), op | {"after": self._in_order(name)})
+        self._add(Operator(HandOver(leaving), True, reads), op | {"after": self._in_order(name)})
 
 
 def _names(values: Iterable[int]) -> list[str]:

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 
 from lowwater.torch import compat
 from lowwater.torch.kernels import devices, subclasses
+from lowwater.torch.recording import overwriting
 from lowwater.torch.recording.descriptions import describe
 from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import CPU
@@ -25,6 +26,7 @@ is_outside_function = compat.is_forward_grad_enabled
 """An `autograd.Function` turns forward-mode gradients off while its forward runs."""
 set_frame_hook = compat.set_frame_hook
 tend_heap = heap.note
+prepare_overwriting = overwriting.prepare
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 

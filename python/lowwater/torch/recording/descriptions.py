@@ -75,7 +75,7 @@ def describe(op: Any) -> Description:
         switch = names.index("training" if "training" in names else "momentum")
     return Description(
         name=str(op).removesuffix(".default"),
-        kernel=compat.kernel(op),
+        kernel=operators.quickest(op),
         start=partial(draws.draw_repeatably, op) if is_random else _start_of(op),
         flops=partial(costs.flops_both_ways, op) if costs.has_flops(op) else None,
         written=tuple((names.index(name), name) for name in written),

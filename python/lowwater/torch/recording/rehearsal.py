@@ -16,7 +16,7 @@ from torch import Tensor
 from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.compat import Node
-from lowwater.torch.recording import backward_graph, ties
+from lowwater.torch.recording import backward_graph, overwriting, ties
 
 Gradients = Sequence[Tensor | None]
 Seed = tuple[Node, int, Tensor | None]
@@ -140,9 +140,7 @@ class Rehearsal:
 
 
 def _call(node: Node, inputs: Gradients) -> Gradients:
-    returned = node(*inputs)
-    outputs = list(returned) if isinstance(returned, tuple) else [returned]
-    del returned
+    outputs = overwriting.rehearse(node, inputs)
     # The engine undoes broadcasting and casts before any hook sees a gradient.
     for position, (target, index) in enumerate(node.next_functions[: len(outputs)]):
         if target is not None and outputs[position] is not None:

@@ -1,56 +1,36 @@
 """Lets a random call be repeated with the numbers of its first run."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowwater.torch.compat import OpOverload
 from lowwater.torch.kernels import devices, operators
-from lowwater.torch.trace import CPU, Call, leaves
+from lowwater.torch.trace import CPU, leaves
 
-T = TypeVar("T")
+Kernel = Callable[..., Any]
 
 # Or steps in two threads could start from one state, and draw the same numbers.
 _drawing = threading.RLock()
 
 
-class Draws:
-    """The generator state before each random call of one run."""
+class Draws(dict[int, Kernel]):
+    """For each random call of one run, a kernel that repeats it."""
 
-    def __init__(self) -> None:
-        self._states: dict[int | None, Tensor] = {}
-
-    def run(self, call: Call, device: torch.device, execute: Callable[[Call], T]) -> T:
-        """Only a call's first run advances the default generator."""
-        if call.draw in self._states:
-            return replay(call, self._states[call.draw], device, execute)
-        with _drawing:
-            state = self._states[call.draw] = devices.generator_state(device)
-            ours = torch.Generator(device).set_state(state)
-            seeded = _drawing_from(ours, call)
-            result = execute(seeded or call)
-            if seeded:
-                devices.set_generator_state(ours.get_state(), device)
-            return result
-
-
-def replay(call: Call, state: Tensor, device: torch.device, execute: Callable[[Call], T]) -> T:
-    """Run `call` from `state`, and leave the default generator as it is."""
-    if seeded := _drawing_from(torch.Generator(device).set_state(state), call):
-        return execute(seeded)
-    with _drawing, devices.generator_restored(device):
-        devices.set_generator_state(state, device)
-        return execute(call)
+    def first(
+        self, number: int, target: Kernel, device: torch.device, *args: Any, **kwargs: Any
+    ) -> Any:
+        result, self[number] = _draw(target, devices.default_generator(device), args, kwargs)
+        return result
 
 
 def draw_repeatably(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None
-) -> tuple[Any, Callable[..., Any] | None]:
+) -> tuple[Any, Kernel | None]:
     """Run a random operator. Also returns a kernel that draws the same numbers again."""
     kwargs = kwargs or {}
     if not operators.may_draw(op, args, kwargs):
@@ -60,38 +40,44 @@ def draw_repeatably(
     if device.type == "meta":
         return op(*args, **kwargs), None
     given = next((a for a in (*args, *kwargs.values()) if isinstance(a, torch.Generator)), None)
-    generator = given or devices.default_generator(device)
-    seeded = None if any(arg is given for arg in args if given) else operators.generator_form(op)
+    return _draw(op, given or devices.default_generator(device), args, kwargs)
+
+
+def without_advancing(target: Kernel, device: torch.device) -> Kernel:
+    """`target`, leaving the default generator as it is."""
+    generator = devices.default_generator(device)
+    return partial(_repeat, target, generator, generator.clone_state())
+
+
+def _draw(
+    target: Kernel, generator: torch.Generator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, Kernel]:
     with _drawing:
         start = generator.clone_state()
-
-        def repeat(*args: Any, **kwargs: Any) -> Any:
-            if seeded is not None:
-                return seeded(*args, **kwargs | {"generator": start.clone_state()})
-            with _drawing, _starting_from(generator, start):
-                return op(*args, **kwargs)
-
-        if seeded is None:
-            return op(*args, **kwargs), repeat
+        repeat = partial(_repeat, target, generator, start)
+        if (seeded := _seeded(target, args)) is None:
+            return target(*args, **kwargs), repeat
         ours = start.clone_state()
         result = seeded(*args, **kwargs | {"generator": ours})
         generator.set_state(ours.get_state())
         return result, repeat
 
 
-@contextmanager
-def _starting_from(generator: torch.Generator, start: torch.Generator) -> Iterator[None]:
-    now = generator.clone_state()
-    generator.set_state(start.get_state())
-    try:
-        yield
-    finally:
-        generator.set_state(now.get_state())
+def _repeat(
+    target: Kernel, generator: torch.Generator, start: torch.Generator, /, *args: Any, **kwargs: Any
+) -> Any:
+    if seeded := _seeded(target, args):
+        return seeded(*args, **kwargs | {"generator": start.clone_state()})
+    with _drawing:
+        now = generator.clone_state()
+        generator.set_state(start.get_state())
+        try:
+            return target(*args, **kwargs)
+        finally:
+            generator.set_state(now.get_state())
 
 
-def _drawing_from(generator: torch.Generator, call: Call) -> Call | None:
+def _seeded(target: Kernel, args: Sequence[Any]) -> Kernel | None:
     """Another thread may draw from the default generator at any moment, so it is a last resort."""
-    target = operators.generator_form(call.target)
-    if target is None:
-        return None
-    return replace(call, target=target, kwargs=call.kwargs | {"generator": generator})
+    is_given = any(isinstance(arg, torch.Generator) for arg in args)
+    return None if is_given else operators.generator_form(target)

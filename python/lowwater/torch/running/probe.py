@@ -16,7 +16,7 @@ from torch import Tensor
 from lowwater.progress import progress
 from lowwater.torch import compat
 from lowwater.torch.kernels import devices, execution, operators
-from lowwater.torch.running import draws
+from lowwater.torch.running import draws, source
 from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import Call, Ref, Value, leaves
 
@@ -184,15 +184,10 @@ def _run_on_stand_ins(
 
     inputs = {value: operand(value) for value in call.reads}
 
-    def measure(call: Call) -> tuple[int, dict[int, Tensor]]:
-        work = partial(execution.execute, call, values, inputs.__getitem__, changed)
-        return workspace_of(work, device)
-
-    if call.draw is None:
-        workspace, written = measure(call)
-    else:
-        where = values[call.writes[0]].device
-        workspace, written = draws.replay(call, devices.generator_state(where), where, measure)
+    kernel = None
+    if call.draw is not None:
+        kernel = draws.without_advancing(call.target, values[call.writes[0]].device)
+    workspace, written = workspace_of(partial(source.for_one_call(call, values, kernel), inputs), device)
     sizes = [
         0 if written[v] is None else written[v].untyped_storage().nbytes() for v in call.writes
     ]

@@ -31,8 +31,9 @@ def call(
     """Run the forward, and return what the graph returns."""
     template, lowered = invocation.shape.template, program.lowered
     invocation.program, invocation.used, invocation.held = program, used, lowered.around.held
-    receivers = {position: args[position] for position in template.receivers}
-    results = staged.apply(Bridge(invocation, owner), receivers, lowered.device)
+    invocation.buckets = lowered.around.buckets
+    buckets = invocation.buckets or tuple((position,) for position in reversed(template.receivers))
+    results = staged.apply(Bridge(invocation, owner), args, buckets, lowered.device)
 
     for position in template.bumped:
         torch.autograd.graph.increment_version(args[position])
@@ -62,7 +63,7 @@ class Bridge:
         self._spent: set[int] = set()
         """The results whose backward has run without retaining the graph."""
         self._is_released = False
-        self._awaited: list[int] = []
+        self._awaited: set[int] = set()
 
     def forward(self) -> tuple[list[Tensor], list[Tensor]]:
         assert self.invocation.program is not None
@@ -73,7 +74,7 @@ class Bridge:
 
     def start_backward(self, tangents: Sequence[Tensor | None]) -> None:
         used = frozenset(index for index, tangent in enumerate(tangents) if tangent is not None)
-        self._awaited = []
+        self._awaited = set()
         if not used:
             self._finish(may_run_again=compat.is_graph_retained())
             return
@@ -87,23 +88,23 @@ class Bridge:
         wrappings = self._template.backward(used).tangent_wrappings
         conformed = (subclasses.conform(tangents[i], wrapping) for i, wrapping in wrappings.items())
         self._run.start_backward(program, [p for t in conformed for p in subclasses.unwrap(t)])
-        self._awaited = [gradient.input for gradient in reversed(program.lowered.trace.gradients)]
+        self._awaited = {gradient.input for gradient in program.lowered.trace.gradients}
         if not compat.is_graph_retained():
             self._spent |= used
         # `autograd.grad` skips the stages after the last input that it was asked about.
         compat.after_backward(self._finish_pass)
         compat.after_backward(self._run.let_go)
 
-    def gradient(self, position: int) -> Tensor | None:
-        if not self._awaited or self._awaited[-1] != position:
-            return None
-        self._awaited.pop()
-        plain = self._run.advance()
+    def gradients(self, bucket: tuple[int, ...]) -> list[Tensor | None]:
+        if self._awaited.isdisjoint(bucket):
+            return [None] * len(bucket)
+        self._awaited.difference_update(bucket)
+        plain = iter(self._run.advance())
         if not self._awaited:
             self._run.finish()
             self._finish_pass()
-        wrapping = self._template.backward(self.invocation.used).gradient_wrappings[position]
-        return subclasses.wrap(wrapping, iter(plain))
+        wrappings = self._template.backward(self.invocation.used).gradient_wrappings
+        return [subclasses.wrap(wrappings[p], plain) if p in wrappings else None for p in bucket]
 
     def _finish_pass(self) -> None:
         # A step may return two losses that share nothing, and each has a backward of its own.

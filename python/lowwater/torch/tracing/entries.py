@@ -10,7 +10,6 @@ from itertools import count
 from types import FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -35,8 +34,8 @@ def kind_of(step: Callable[..., Any], args: Sequence[Any]) -> Hashable:
 
 
 def _structure(model: nn.Module) -> Hashable:
-    hooks = sum(map(dynamo.hook_count, model.modules()))
-    return type(model), hooks, *(is_lazy(p) or p.shape for p in model.parameters())
+    hooks, weights = dynamo.hooks_and_weights(model)
+    return type(model), hooks, *(is_lazy(weight) or weight.shape for weight in weights)
 
 
 @lru_cache(maxsize=32)
@@ -44,4 +43,4 @@ def compiled(_kind: Hashable) -> Entry:
     compat.start_autograd()
     name = f"{region.ENTRY_NAME}_{next(_numbers)}"
     code = enter.__code__.replace(co_name=name, co_qualname=name)
-    return torch.compile(FunctionType(code, globals()), backend=region.backend)
+    return dynamo.compiled(FunctionType(code, globals()), region.backend)

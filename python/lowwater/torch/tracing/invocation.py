@@ -9,6 +9,7 @@ from torch import Tensor
 from lowwater.errors import CaptureError
 from lowwater.torch import compat
 from lowwater.torch.kernels import execution, subclasses
+from lowwater.torch.planning.lowered import Buckets
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import Trace
 from lowwater.torch.tracing.capture.recorder import UntraceableError
@@ -49,6 +50,7 @@ class Invocation:
     program: Program | None = None
     """The program whose backward comes next. Without one, nothing is saved."""
     held: frozenset[int] = frozenset()
+    buckets: Buckets = ()
 
     @classmethod
     def of(cls, template: Template, args: Sequence[Any]) -> "Invocation":

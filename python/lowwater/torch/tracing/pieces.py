@@ -4,9 +4,7 @@ Each graph's fused calls are recorded as they run, and what its backward reads i
 would save it. So one plan covers all the graphs, and the eager code between them.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -14,7 +12,6 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from lowwater import _core
-from lowwater.torch import compat
 from lowwater.torch.planning.courses import NEVER
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.lowered import Lowered, Part, Surroundings
@@ -22,11 +19,10 @@ from lowwater.torch.planning.settings import Settings
 from lowwater.torch.recording.deferring.stand_in import real
 from lowwater.torch.recording.descriptions import Description
 from lowwater.torch.recording.scope import Scope
-from lowwater.torch.trace import Call
 from lowwater.torch.tracing import bridge, planner
 from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.tracing.invocation import Invocation
-from lowwater.torch.tracing.program import Program, Step
+from lowwater.torch.tracing.program import Program
 from lowwater.torch.tracing.run import Run
 
 # A graph is cut into slices unless its largest call leaves this share of the budget to the rest.
@@ -47,7 +43,7 @@ class Pieces:
         used = invocation.shape.template.likely_used
         with scope.lifted():
             program = self._program(invocation, used, Part.WHOLE, invocation.shape.held)
-            invocation.run = _RecordedRun(scope.step, list(invocation.run.inputs().values()))
+            invocation.run = _RecordedRun(scope.step, list(invocation.run.inputs.values()))
         # What its nodes saved is not where a rehearsal would find it.
         scope.step.decisions.can_rehearse = False
         if program.lowered.trace.is_split:
@@ -79,12 +75,12 @@ class Pieces:
                 schedule = list(range(len(lowered.ops)))
                 if part is Part.RESUMED:
                     schedule = self._planner.lowest(lowered, least=False)["schedule"]
-                self._programs[key] = Program(lowered, schedule)
+                self._programs[key] = Program(lowered, schedule, is_recorded=True)
             return self._programs[key]
 
 
-class _Values(dict[int, Any]):
-    """Live values, some of which are saved and come back when they are read."""
+class _Sources(dict[int, Any]):
+    """Saved inputs, which come back when they are read."""
 
     def __getitem__(self, value: int) -> Any:
         held = super().__getitem__(value)
@@ -95,12 +91,8 @@ class _RecordedRun(Run):
     def __init__(self, recorder: _core.Recorder, inputs: Sequence[Tensor]) -> None:
         super().__init__(inputs)
         self._recorder = recorder
-        self._live: dict[int, Any] = _Values()
-        self._last_uses: dict[int, Step] = {}
 
     def forward(self, program: Program) -> list[Tensor]:
-        operators = ((step, step.operator) for step in program.forward)
-        self._last_uses = {v: step for step, op in operators for v in (*op.reads, *op.writes)}
         wide_bytes = self._recorder.wide_bytes
         if program.lowered.trace.is_split:  # It has its own slices, so nothing is deferred.
             self._recorder.wide_bytes = NEVER
@@ -108,37 +100,14 @@ class _RecordedRun(Run):
             outputs = super().forward(program)
         finally:
             self._recorder.wide_bytes = wide_bytes
-        self._save_after(program.forward[-1])
-        self._last_uses = {}
         # The step may yet change an input, and the recorder keeps or remakes this version of it.
-        self._sources = _Values({v: self._recorder.refer(t) for v, t in self._sources.items()})
-        self._inputs = []
+        self.sources = _Sources({value: self.save(t) for value, t in self.sources.items()})
+        self.inputs = {}
         return outputs
 
-    def _execute(self, step: Step) -> None:
-        # A repeat may still want what a saved value holds, and the forward's calls are recorded.
-        kept = [v for v in step.destroys if isinstance(self._live.get(v), _core.Saved)]
-        call = step.operator.action
-        if self._last_uses and isinstance(call, Call) and not call.updates:
-            kept = list(step.destroys)
-        super()._execute(replace(step, destroys=tuple(v for v in step.destroys if v not in kept)))
-        self._save_after(step)
+    def save(self, tensor: Tensor) -> _core.Saved:
+        return self._recorder.refer(tensor)
 
-    def _call(self, call: Call, step: Step) -> dict[int, Tensor]:
-        if self._last_uses and call.kind.startswith("fused."):
-            description = Description(call.kind, call.target)
-            call = replace(call, target=partial(_record, self._recorder, description))
-        return super()._call(call, step)
-
-    def _save_after(self, step: Step) -> None:
-        for value in (*step.operator.reads, *step.operator.writes):
-            tensor = self._live.get(value)
-            if self._last_uses.get(value) is step and isinstance(tensor, Tensor):
-                self._live[value] = self._recorder.refer(tensor)
-
-
-def _record(recorder: _core.Recorder, description: Description, *args: Any, **kwargs: Any) -> Any:
-    with compat.without_torch_function():
-        # A fused kernel reads memory itself.
-        args = tuple(map(real, args))
-        return recorder.call(description.kernel, args, kwargs, description)
+    def record(self, kind: str, kernel: Callable[..., Any], *operands: Tensor) -> Any:
+        """A fused kernel reads memory itself, and makes no call that the recorder would see."""
+        return self._recorder.call(kernel, (*map(real, operands),), None, Description(kind, kernel))

@@ -39,7 +39,7 @@ def _agrees(rewritten: Trace, trace: Trace) -> bool:
     return rewritten is trace or rewritten.communication_order == trace.communication_order
 
 
-def _reuse(lowered: Lowered, schedule: list[int], budget: int) -> "_core.Planned":
+def reuse(lowered: Lowered, schedule: list[int], budget: int) -> "_core.Planned":
     return _core.plan(lowered.graph, budget=budget, known=schedule, reuse=True)
 
 
@@ -86,11 +86,11 @@ class Planner:
             for schedule in [list(range(len(lowered.ops))), *known]:
                 tried.append((_core.check(lowered.graph, schedule), schedule))
                 if tried[-1][0] <= budget:
-                    return _reuse(lowered, schedule, budget)
+                    return reuse(lowered, schedule, budget)
             peak, lowest = min(tried)
             missed = self._missed.get((lowered.structure, budget))
             if missed is not None and missed.is_no_larger_than(lowered):
-                return _reuse(lowered, lowest, peak) | {"fits": False}
+                return reuse(lowered, lowest, peak) | {"fits": False}
             outcome = search(lowered.graph, budget=budget, known=lowest, effort=SEEDED_EFFORT)
         else:
             effort = QUICK_EFFORT if quick else 1.0
@@ -110,7 +110,7 @@ class Planner:
         options: dict[str, Any] = {"least": least, "strategy": self.strategy}
         if known is not None and self.strategy == "search":
             if _core.check(lowered.graph, known["schedule"]) <= known["peak_bytes"]:
-                return _reuse(lowered, known["schedule"], known["peak_bytes"])
+                return reuse(lowered, known["schedule"], known["peak_bytes"])
             options |= {"known": known["schedule"], "effort": SEEDED_EFFORT}
         outcome = self._lowest[lowered.structure] = search(lowered.graph, **options)
         return outcome

@@ -41,7 +41,7 @@ def running(step: Step, arguments: Any) -> Iterator[None]:
     ]
     _running.step = step
     try:
-        with dynamo.settings(), dynamo.patches, ExitStack() as hints:
+        with ExitStack() as hints:
             for tensor in tokens:
                 hints.enter_context(dynamo.last_size_varies(tensor))
             yield

@@ -1,7 +1,7 @@
 """Joins a run to autograd as a chain of nodes, so that each gradient leaves when it is ready.
 
 One node would return every gradient at its end. Here the outputs' node only starts the backward,
-and then a stage for each input runs it on to that input's gradient. Hooks, accumulation and
+and then a stage for each bucket of inputs runs it on to their gradients. Hooks, accumulation and
 `autograd.grad` see ordinary edges. A `torch.compile` around the training loop is kept out.
 """
 
@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+from lowwater.torch.planning.lowered import Buckets
 
 
 class Staged(Protocol):
@@ -20,20 +22,20 @@ class Staged(Protocol):
 
     def start_backward(self, tangents: Sequence[Tensor | None]) -> None: ...
 
-    def gradient(self, position: int) -> Tensor | None: ...
+    def gradients(self, bucket: tuple[int, ...]) -> list[Tensor | None]: ...
 
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, staged: Staged, position: int, token: Tensor, _input: Tensor) -> Tensor:
-        ctx.stage_of, ctx.position = staged, position
+    def forward(ctx: Any, staged: Staged, bucket: tuple[int, ...], token: Tensor, *_: Any) -> Tensor:
+        ctx.stage_of, ctx.bucket = staged, bucket
         ctx.set_materialize_grads(False)
         return torch.empty_like(token)
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *tokens: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, tokens[0], ctx.stage_of.gradient(ctx.position)
+        return None, None, tokens[0], *ctx.stage_of.gradients(ctx.bucket)
 
 
 class _Planned(torch.autograd.Function):
@@ -52,11 +54,13 @@ class _Planned(torch.autograd.Function):
         return None, torch.empty(0, device=ctx.device)
 
 
-def apply(staged: Staged, inputs: dict[int, Tensor], device: torch.device) -> tuple[Tensor, ...]:
-    """Run the forward. The last of `inputs` is asked for its gradient first."""
+def apply(
+    staged: Staged, args: Sequence[Any], buckets: Buckets, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Run the forward. The arguments in the first bucket are asked for their gradients first."""
     # On the step's device, so that one autograd thread runs the stages and their hooks in turn.
     token = torch.empty(0, device=device)
-    for position, tensor in inputs.items():
-        token = _Stage.apply(staged, position, token, tensor)
+    for bucket in reversed(buckets):
+        token = _Stage.apply(staged, bucket, token, *(args[position] for position in bucket))
     outputs: tuple[Tensor, ...] = _Planned.apply(staged, token)
     return outputs

@@ -1,6 +1,7 @@
 """Plans and runs a step that is one graph."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, tee
 from typing import Any
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.plan import Plan, Reach
+from lowwater.torch import compat
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.lowered import Lowered, Part, Surroundings, largest_call
 from lowwater.torch.planning.search import checkpoints_of
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.trace import Trace
-from lowwater.torch.tracing import bridge, planner
+from lowwater.torch.tracing import bridge, buckets, planner
 from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.tracing.invocation import Invocation
 from lowwater.torch.tracing.planner import Planner
@@ -46,9 +48,10 @@ class WholeSteps:
         self._limit.observe(
             trace.device, (args[p] for p in shape.template.receivers if args[p].is_leaf)
         )
-        program = self._program(
-            invocation, used, Part.WHOLE, trace.saved_outputs, invocation.run.inputs()
-        )
+        # A hook may communicate, and a bucket would leave its order to chance.
+        is_hooked = any(compat.has_hooks(args[position]) for position in shape.template.receivers)
+        around = Surroundings(True, trace.saved_outputs, invocation.non_leaves)
+        program = self._program(invocation, used, Part.WHOLE, around, may_join=not is_hooked)
         return bridge.call(invocation, args, program, used, self)
 
     def before_backward(self, invocation: Invocation, used: Used) -> None:
@@ -57,25 +60,21 @@ class WholeSteps:
             if used == invocation.used:
                 return
         invocation.drop_saved()
-        inputs = invocation.run.inputs()
-        invocation.program = self._program(invocation, used, Part.RESUMED, invocation.held, inputs)
+        around = Surroundings(True, invocation.held, invocation.non_leaves, invocation.buckets)
+        invocation.program = self._program(invocation, used, Part.RESUMED, around, may_join=False)
         invocation.used = used
 
     def _program(
-        self,
-        invocation: Invocation,
-        used: Used,
-        part: Part,
-        held: frozenset[int],
-        inputs: dict[int, Tensor],
+        self, invocation: Invocation, used: Used, part: Part, around: Surroundings, may_join: bool
     ) -> Program:
-        around = Surroundings(True, held, invocation.non_leaves)
-        key = (invocation.shape, used, part, around)
+        shape, inputs = invocation.shape, invocation.run.inputs
+        key = (shape, used, part, around, may_join)
         with planner.lock:
             if key not in self._plans:
-                traces = planner.variants(invocation.shape.trace(used), self._settings)
+                traces = planner.variants(shape.trace(used), self._settings)
                 lowered = (self._lower(trace, part, around, inputs) for trace in traces)
-                self._plans[key] = self._plan(next(lowered), lowered, inputs)
+                order = shape.template.receivers[::-1] * may_join
+                self._plans[key] = self._plan(next(lowered), lowered, inputs, order)
             program, plan = self._plans[key]
         self._latest = plan
         return program
@@ -88,8 +87,9 @@ class WholeSteps:
         return Lowered(trace, part, around, inputs if is_safe else None)
 
     def _plan(
-        self, unsplit: Lowered, splits: Iterator[Lowered], inputs: dict[int, Tensor]
+        self, unsplit: Lowered, splits: Iterator[Lowered], inputs: dict[int, Tensor], order: list[int]
     ) -> tuple[Program, Plan]:
+        """The gradients of the arguments in `order` may leave in buckets."""
         limit = self._limit
         if limit.bytes is not None and unsplit.floor <= limit.bytes:
             unsplit = unsplit.measured(inputs)
@@ -103,6 +103,10 @@ class WholeSteps:
             budget = limit.grant(outcome["peak_bytes"])
         else:
             lowered, outcome, budget = self._fit(unsplit, splits, plain_peak, inputs)
+        reach = _reach(lowered, budget)
+        if order:
+            lowered, outcome = _in_buckets(lowered, outcome, order, budget, inputs)
+        program = Program(lowered, outcome["schedule"])
         plan = Plan(
             peak_bytes=outcome["peak_bytes"],
             budget_bytes=budget,
@@ -118,10 +122,11 @@ class WholeSteps:
             unplanned=unsplit.graph,
             backward_phase=1,
             peak_cause=lowered.describe(outcome["peak_op"] or 0),
-            reach=_reach(lowered, budget),
+            reach=reach,
+            listing=lambda: program.source,
             notes=() if lowered.part is Part.WHOLE else (_RESUMED,),
         )
-        return Program(lowered, outcome["schedule"]), plan
+        return program, plan
 
     def _fit(
         self,
@@ -157,6 +162,23 @@ class WholeSteps:
             culprit = lowered.describe(outcome["peak_op"] or 0)
             raise limit.refusal(budget, outcome["peak_bytes"], culprit, bool(outcome["proved"]))
         return lowered, outcome, limit.grant(budget)
+
+
+def _in_buckets(
+    lowered: Lowered,
+    outcome: "_core.Planned",
+    order: list[int],
+    budget: int,
+    inputs: dict[int, Tensor],
+) -> tuple[Lowered, "_core.Planned"]:
+    """The same schedule with gradients in buckets, if the checker finds that it still fits."""
+    schedule = outcome["schedule"]
+    chosen = buckets.choose(lowered, schedule, order, budget - outcome["peak_bytes"])
+    joined = Lowered(lowered.trace, lowered.part, replace(lowered.around, buckets=chosen), inputs)
+    if _core.check(joined.graph, schedule) > budget:
+        return lowered, outcome
+    checked = planner.reuse(joined, schedule, budget)
+    return joined, checked | {"proved": outcome["proved"], "checkpoints": outcome["checkpoints"]}
 
 
 def _reach(lowered: Lowered, budget: int) -> Reach | None:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.torch import compat
-from lowwater.torch.kernels import execution
 from lowwater.torch.planning.courses import NEVER, Slicing
 from lowwater.torch.recording.deferring import programs
 from lowwater.torch.recording.deferring.parts import Deferred, Part, chain_of
+from lowwater.torch.running import source
 
 COPIES = 3
 """A backward holds about so many tensors as wide as a chain's."""
@@ -70,7 +70,8 @@ class Evaluator:
         program = programs.program_for(trace, slices)
         self._note_run(chain, COPIES * widest * program.is_split)
         with compat.without_autocast(), torch.no_grad():
-            results: Sequence[Tensor] = recorder.call(program, operands, None, program.description)
+            described = program.description
+            results: Sequence[Tensor] = recorder.call(described.kernel, operands, None, described)
         if spare is not None and spare not in targets:
             spare.assembled = recorder.refer(results[-1])
             self.note(replace(self.so_far, assembled_bytes=spare.value.bytes))
@@ -102,9 +103,8 @@ class Evaluator:
     def _run(self, deferred: Deferred) -> dict[int, Tensor]:
         values: Any = {n: part.value for n, part in deferred.operands.items()} | deferred.results
         operands = {number: part.fetch() for number, part in deferred.operands.items()}
-        changed = [old for old, _ in deferred.call.updates]
         with compat.without_autocast(), self.under_the_mode():
-            made = execution.execute(deferred.call, values, operands.__getitem__, changed)
+            made = source.for_one_call(deferred.call, values)(operands)
         for number, part in list(deferred.parts.items()):
             part.maker, part.saved = None, self._recorder.refer(made[number])
         return made

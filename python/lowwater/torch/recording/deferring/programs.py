@@ -3,21 +3,22 @@
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from cachetools import LRUCache, cached
-from torch import Tensor
 
 from lowwater.torch.kernels import costs, execution
 from lowwater.torch.recording.deferring.parts import Deferred, Part
 from lowwater.torch.recording.descriptions import Description
 from lowwater.torch.rewriting import splitting
+from lowwater.torch.running.source import Source, local
 from lowwater.torch.trace import Call, Ref, Trace, Value, prune
 
 _PROGRAMS_KEPT = 128
 
 
 class Program:
-    """Takes a chain's real operands, and returns its results."""
+    """Its description's kernel takes a chain's real operands, and returns its results."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -33,18 +34,19 @@ class Program:
             live += sum(trace.values[value].bytes for value in frees)
             self.peak_bytes = max(self.peak_bytes, live)
             live -= sum(trace.values[value].bytes for value in call.writes)
+
+    @cached_property
+    def description(self) -> Description:
+        trace = self._trace
+        source = Source(f"chain({', '.join(map(local, range(trace.inputs)))})", trace.values)
+        for call, frees, dying in self._steps:
+            source.call(call, local, dying)
+            source.free(frees)
+        source.line(f"return [{', '.join(map(local, trace.returned))}]")
         flops = sum(costs.flops(call, trace.values) for call in trace.forward)
         kinds = dict.fromkeys(c.kind.split(".")[1] for c in trace.forward if "aten." in c.kind)
         name = f"{'slices' if self.is_split else 'a chain'} of {', '.join(kinds)}"
-        self.description = Description(name, self, flops=lambda *_: (flops, 2 * flops))
-
-    def __call__(self, *operands: Tensor) -> tuple[Tensor, ...]:
-        live = dict(enumerate(operands))
-        for call, frees, dying in self._steps:
-            live |= execution.execute(call, self._trace.values, live.__getitem__, dying)
-            for value in frees:
-                del live[value]
-        return tuple(live[value] for value in self._trace.returned)
+        return Description(name, source.compile(), flops=lambda *_: (flops, 2 * flops))
 
 
 def trace_of(chain: Sequence[Deferred], leaves: Sequence[Part], targets: Sequence[Part]) -> Trace:

@@ -35,8 +35,7 @@ class Cell:
     """Once something may write to it or point at it, this is the storage, for good."""
 
     def window(self, base: Tensor, ref: Ref) -> Tensor:
-        layout = self.part.value.layout
-        return execution.window(base, ref.on(0), [Value(layout.on(0), base.device)])
+        return execution.window(base, ref.on(0), self.part.value.layout.on(0))
 
 
 def _on_real_tensor(name: str) -> Callable[..., Any]:

@@ -1,0 +1,109 @@
+"""A backward that writes gradients over saved values gives eager's bits, in less memory."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from training import assert_same, assert_trains_as_eager, gradients, mean_square, measured_peak
+
+import lowwater
+
+ROWS, NARROW, WIDE = 1024, 8, 256
+WIDE_BYTES = ROWS * WIDE * 4
+ACTIVATIONS = [
+    nn.ELU(),
+    nn.GELU(),
+    nn.GELU("tanh"),
+    nn.Hardsigmoid(),
+    nn.Hardtanh(),
+    nn.LeakyReLU(),
+    nn.ReLU(),
+    nn.ReLU(inplace=True),
+    nn.Sigmoid(),
+    nn.SiLU(),
+    nn.Softplus(),
+    nn.Tanh(),
+    nn.Threshold(0.1, 0),
+]
+
+
+class Transposed(nn.Module):
+    """Holds its weight as GPT-2 does."""
+
+    def __init__(self, alpha=1):
+        super().__init__()
+        self.weight, self.alpha = nn.Parameter(torch.randn(WIDE, NARROW) / 16), alpha
+        self.bias = nn.Parameter(torch.zeros(NARROW))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight, alpha=self.alpha)
+
+
+def block(activation, down=None):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(NARROW, WIDE), activation, down or nn.Linear(WIDE, NARROW))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_needs_two_wide_tensors_and_not_three(activation):
+    model, x = block(activation), torch.randn(ROWS, NARROW)
+    step = assert_trains_as_eager(mean_square, model, [(x,)] * 3)
+    assert measured_peak(step, model, x) < 2.2 * WIDE_BYTES
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "down", [nn.Linear(WIDE, NARROW), nn.Linear(WIDE, NARROW, False), Transposed(), Transposed(2)]
+)
+def test_a_linear_layer_writes_over_its_input(down, dtype):
+    model, x = block(nn.GELU(), copy.deepcopy(down)).to(dtype), torch.randn(ROWS, NARROW).to(dtype)
+    step = assert_trains_as_eager(mean_square, model, [(x,)] * 3, "100%")
+    if dtype == torch.float32 and getattr(down, "alpha", 1) == 1:
+        assert measured_peak(step, model, x) < 2.2 * WIDE_BYTES
+
+
+def test_a_convolution_makes_its_weights_gradient_first():
+    def loss(model, x):
+        return model(x)[:, :, ::8].sum()
+
+    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(2)))
+    x = torch.randn(4, 32, 64, 64)
+    step = assert_trains_as_eager(loss, model, [(x,)] * 3, "100%")
+    assert measured_peak(step, model, x) <= measured_peak(loss, model, x)
+
+
+def kept_by_the_user(model, x):
+    model.seen = model[0](x)
+    return model[2](model[1](model.seen)).square().mean()
+
+
+def kept_by_a_hook(model, x):
+    active = model[1](model[0](x))
+    node = active.grad_fn
+    node.register_prehook(lambda _: setattr(model, "seen", torch._C._current_autograd_node()._saved_self))
+    return model[2](active).square().mean()
+
+
+def read_twice(model, x):
+    model.seen, hidden = x, model[0](x)
+    return model[2]((hidden + 1).sin() * model[1](hidden)).sum() + (hidden.t() @ hidden.tanh()).sum()
+
+
+def square_factors(model, x):
+    model.seen, hidden = x, model[0](x[:WIDE])
+    return (hidden.sin() @ hidden.cos()).sum() + torch.addmm(hidden, hidden * 2, hidden * 3).sum()
+
+
+@pytest.mark.parametrize("budget", ["min", "100%"])
+@pytest.mark.parametrize("loss", [kept_by_the_user, kept_by_a_hook, read_twice, square_factors])
+def test_what_is_wanted_again_is_still_there(loss, budget):
+    x, results = torch.randn(ROWS, NARROW), []
+    for step in (loss, lowwater.fit(loss, budget)):
+        model = block(nn.GELU())
+        for _ in range(3):
+            value = step(model, x)
+            torch.autograd.grad(value, model[0].bias, retain_graph=True)
+            value.backward()
+        results.append([model.seen, *gradients(model)])
+    assert_same(*results)
