@@ -61,7 +61,9 @@ def test_a_modules_name_stays_a_comment():
     model = nn.Sequential()
     model.add_module("a\nraise SystemExit", nn.Linear(4, 4))
     step = assert_trains_as_eager(mean_square, model, [(torch.randn(2, 4),)], compile=True)
-    assert not any(isinstance(n, ast.Raise) for n in ast.walk(ast.parse(lowwater.plan_of(step).source())))
+    assert not any(
+        isinstance(n, ast.Raise) for n in ast.walk(ast.parse(lowwater.plan_of(step).source()))
+    )
 
 
 def test_an_error_names_the_users_line():

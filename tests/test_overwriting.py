@@ -81,13 +81,17 @@ def kept_by_the_user(model, x):
 def kept_by_a_hook(model, x):
     active = model[1](model[0](x))
     node = active.grad_fn
-    node.register_prehook(lambda _: setattr(model, "seen", torch._C._current_autograd_node()._saved_self))
+    node.register_prehook(
+        lambda _: setattr(model, "seen", torch._C._current_autograd_node()._saved_self)
+    )
     return model[2](active).square().mean()
 
 
 def read_twice(model, x):
     model.seen, hidden = x, model[0](x)
-    return model[2]((hidden + 1).sin() * model[1](hidden)).sum() + (hidden.t() @ hidden.tanh()).sum()
+    return (
+        model[2]((hidden + 1).sin() * model[1](hidden)).sum() + (hidden.t() @ hidden.tanh()).sum()
+    )
 
 
 def square_factors(model, x):

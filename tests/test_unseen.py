@@ -308,3 +308,32 @@ def test_ctrl_c_leaves_nothing_behind(place):
     eager = mlp()
     mean_square(eager, X).backward()
     assert_same(gradients(model), gradients(eager))
+
+
+def test_a_refusal_undoes_assignments_to_buffers_and_to_data():
+    def loss(model, x):
+        model.rebound = model.rebound + 1
+        model.averaged.data = 0.9 * model.averaged.data + 1
+        model[0].bias.data = model[0].bias.data + 1
+        return model(x).sum()
+
+    model = mlp(depth=1)
+    for name in ("rebound", "averaged"):
+        model.register_buffer(name, torch.zeros(3))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(lowwater.BudgetError):
+        lowwater.fit(loss, 1)(model, torch.randn(64, 64))
+    assert_same(model.state_dict().values(), before.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_a_repeat_has_the_default_type_of_its_first_run(dtype):
+    def loss(model, x):
+        for layer in model:
+            torch.set_default_dtype(dtype)
+            thirds = torch.arange(x.numel()).view_as(x) % 7 / 3
+            torch.set_default_dtype(torch.float32)
+            x = layer(x * thirds.float())
+        return x.sum()
+
+    assert_trains_as_eager(loss, mlp(depth=2), [(torch.randn(256, 64),)] * 2)

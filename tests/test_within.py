@@ -110,3 +110,12 @@ def test_a_fitted_module_that_is_bypassed_says_so_once():
         for _ in range(2):
             model[:6](X).sum().backward()
     assert len(caught) == 1
+
+
+def test_a_smaller_batch_in_a_block_gets_the_larger_ones_share():
+    model, x = mlp(depth=8), torch.randn(2048, 64)
+    with lowwater.within("40%", exact=True) as run:
+        for batch in (x, x[:500]):
+            mean_square(model, batch).backward()
+    plan = lowwater.plan_of(run)
+    assert plan.measured_bytes <= plan.budget_bytes <= 0.41 * plan.plain_peak_bytes

@@ -142,6 +142,8 @@ pub struct Recipe {
     /// The operator as torch dispatched it.
     pub function: Py<PyAny>,
     pub kernel: Py<PyAny>,
+    /// torch's default, which decides the type of some results.
+    pub dtype: Py<PyAny>,
     pub args: Vec<Argument>,
     pub kwargs: Vec<(Py<PyAny>, Argument)>,
     /// For each fresh result, its place among the things returned.
@@ -151,6 +153,22 @@ pub struct Recipe {
 }
 
 impl Recipe {
+    pub fn run<'py>(
+        &self,
+        args: Bound<'py, PyTuple>,
+        kwargs: Bound<'py, PyDict>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let (py, torch) = (args.py(), torch(args.py())?);
+        let now = torch.default_dtype.call0(py)?;
+        let set = |dtype| match now.is(&self.dtype) {
+            true => Ok(()),
+            false => untraced(torch.set_default_dtype.bind(py), (dtype,)).map(drop),
+        };
+        set(&self.dtype)?;
+        let outcome = self.kernel.bind(py).call(args, Some(&kwargs));
+        set(&now).and(outcome)
+    }
+
     pub fn bind<'py>(
         &self,
         py: Python<'py>,

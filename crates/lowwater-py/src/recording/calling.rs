@@ -262,6 +262,7 @@ impl<'py> Dispatched<'_, 'py> {
             layouts: wide.map(|(_, stored)| Window::of(&stored.tensor)).collect::<PyResult<_>>()?,
             function: self.function.clone().unbind(),
             kernel: ran.kernel.unwrap_or_else(|| operator.kernel.clone_ref(py)),
+            dtype: torch(py)?.default_dtype.call0(py)?,
             args: operands.args,
             kwargs: operands.kwargs,
             places: ran.fresh.iter().map(|&(place, _)| place).collect(),

@@ -28,6 +28,7 @@ pub struct Operator {
     pub is_staged: bool,
     pub gathers: bool,
     pub may_widen: bool,
+    pub may_widen_gradient: bool,
     pub factors_at: Option<usize>,
 }
 

@@ -115,7 +115,9 @@ impl Recorder {
         {
             return untraced(&slf.getattr("multiply_sparse")?, (function, args, kwargs, at));
         }
-        if operator.may_widen && call.may_exceed(this.wide_bytes.load(Relaxed))? {
+        let may_widen =
+            operator.may_widen || operator.may_widen_gradient && this.is_in_backward.load(Relaxed);
+        if may_widen && call.may_exceed(this.wide_bytes.load(Relaxed))? {
             let stand_in = untraced(&slf.getattr(intern!(py, "defer"))?, (function, args, kwargs))?;
             if !stand_in.is_none() {
                 return Ok(stand_in);

@@ -153,8 +153,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
         Some(index) => window.on(&changed[index], 0),
         None => shared.lock(py).window_on(py, value, window),
     })?;
-    let outcome = recipe.kernel.bind(py).call(args, Some(&kwargs));
-    drop(kwargs);
+    let outcome = recipe.run(args, kwargs);
     let mut returned = Vec::new();
     flatten(&outcome.inspect_err(|_| shared.lock(py).ledger.discard(&destroyed))?, &mut returned);
     let storage_at = |&place: &usize| returned[place].call_method0(intern!(py, "untyped_storage"));

@@ -254,7 +254,11 @@ impl State {
         };
         let handles = slot.handles.iter().filter_map(|&index| self.handles[index].as_ref());
         let ours = 1 + handles.filter(|handle| handle.has_tensor()).count();
-        Ok(torch(py)?.storage_use_count.call1(py, (id,))?.extract::<usize>(py)?.saturating_sub(ours))
+        Ok(torch(py)?
+            .storage_use_count
+            .call1(py, (id,))?
+            .extract::<usize>(py)?
+            .saturating_sub(ours))
     }
 
     /// Finds the values that the step's code has let go of.

@@ -16,6 +16,8 @@ pub struct Torch {
     pub alias: Py<PyAny>,
     pub storage_use_count: Py<PyAny>,
     pub is_outside_function: Py<PyAny>,
+    pub default_dtype: Py<PyAny>,
+    pub set_default_dtype: Py<PyAny>,
     pub set_frame_hook: Py<PyAny>,
     pub describe: Py<PyAny>,
     pub window: Py<PyAny>,

@@ -6,7 +6,7 @@ This file has those of tensors, operators, autograd and the profiler.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
@@ -28,6 +28,8 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "tree_leaves",
 ]
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 aten: Any = torch.ops.aten
 _C: Any = torch._C
@@ -101,6 +103,19 @@ def version_watcher(wrapper: torch.Tensor) -> torch.Tensor:
 def mark_constant_result(function: Any) -> None:
     """`torch.compiler.assume_constant_result`, which would import Dynamo."""
     function._dynamo_marked_constant = True
+
+
+def never_traced(function: F) -> F:
+    """Dynamo skips it and all that it calls. Unlike `torch.compiler.disable`, this imports nothing."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def own_state(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dictionaries that hold its weights and its buffers."""
+    return module._parameters, module._buffers
 
 
 def kernel(op: OpOverload) -> Callable[..., Any]:

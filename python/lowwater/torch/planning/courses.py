@@ -40,13 +40,17 @@ class Slicing:
     """How much of that it held after all."""
     named: frozenset[tuple[int, ...]] = frozenset()
     """The bytes of the deferred results that the step's code named together, at each moment."""
+    returned: tuple[int, ...] = ()
+    """Those that it still named when its backward began."""
 
-    def least_from(self, peak: int) -> int:
-        """A larger budget defers less, and what the code names then cannot be dropped."""
-        least = int(peak * _SLICING_MARGIN) if self.is_used else peak
+    def least_from(self, peak: int, forward: int) -> int:
+        """A budget with room for a result twice over makes it whole, and then the code names it."""
+        least = peak
+        moments = [(peak, self.returned), *((forward, sizes) for sizes in self.named)]
         while True:
-            real = (sum(size for size in sizes if 3 * size <= least) for sizes in self.named)
-            if (needed := peak + max(real, default=0)) <= least:
+            needed = max(held + sum(s for s in sizes if 2 * s <= least) for held, sizes in moments)
+            needed = int(needed * _SLICING_MARGIN) if self.is_used else needed
+            if needed <= least:
                 return least
             least = needed
 
@@ -92,6 +96,10 @@ class Known:
     @property
     def plain_bytes(self) -> int:
         return self.needs.plain + CALLERS_SCALARS
+
+    @property
+    def whole_bytes(self) -> int:
+        return self.slicing.plain_bytes(self.needs)
 
     def growth_to(self, needs: _core.Needs, largest_weight: int) -> float:
         """How many times larger another step is, to judge by its forward."""
@@ -167,7 +175,7 @@ class Courses:
             planned = [] if thoroughly else [k for k in self.recent if k.planned]
             like = next((k.planned for k in planned if course.resembles(k.course)), None)
             effort = SEEDED_EFFORT if like else QUICK_EFFORT if planned else 1.0
-            effort *= 1 if known.budget is None else _PATIENCE
+            effort *= _PATIENCE if (known.budget or 0) >= known.needs.floor else 1
             found = search(
                 lowered.graph,
                 budget=known.budget,
@@ -183,7 +191,8 @@ class Courses:
 
     def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
         planned = self.plan(known)
-        least = known.slicing.least_from(max(planned.peak_bytes, measured + CALLERS_SCALARS))
+        peak = max(planned.peak_bytes, measured + CALLERS_SCALARS)
+        least = known.slicing.least_from(peak, known.needs.lean_forward + CALLERS_SCALARS)
         cause = planned.peak_cause
         op = planned.outcome["peak_op"]
         idle = None if op is None else planned.lowered.idle(op)

@@ -302,7 +302,9 @@ class Lowered:
     def _add_backward(self, calls: tuple[Call, ...]) -> None:
         added, gradients = 0, self.trace.gradients
         firsts = {position: bucket[0] for bucket in self.around.buckets for position in bucket}
-        buckets = [tuple(run) for _, run in groupby(gradients, lambda g: firsts.get(g.input, g.input))]
+        buckets = [
+            tuple(run) for _, run in groupby(gradients, lambda g: firsts.get(g.input, g.input))
+        ]
         leaving = {bucket[-1].input: bucket for bucket in buckets}
         for gradient, ready in zip(gradients, self.trace.hand_overs, strict=True):
             for call in calls[added:ready]:

@@ -9,7 +9,7 @@ from lowwater.torch.planning.courses import Courses, Known
 
 @dataclass
 class Outcome:
-    """What became of a scope's latest step. It holds nothing of the step's tensors."""
+    """What became of a scope's steps. It holds nothing of their tensors."""
 
     courses: Courses
     account: _core.Account
@@ -17,7 +17,15 @@ class Outcome:
     budget: int = 0
     graphs: int = 1
     input_bytes: int | None = None
+    _step: object = None
     _plan: tuple[object, Plan] | None = field(default=None, repr=False)
+
+    def note(self, step: object, known: Known | None, budget: int) -> None:
+        """Of the steps in one block, the one that needs most is reported."""
+        is_larger = self.known is None or (known and known.whole_bytes >= self.known.whole_bytes)
+        if step == self._step or is_larger:
+            self._step, self.known = step, known
+        self.budget = budget
 
     def plan(self) -> Plan | None:
         if self.known is None:

@@ -24,6 +24,7 @@ alias = compat.make_subclass
 storage_use_count = compat.storage_use_count
 is_outside_function = compat.is_forward_grad_enabled
 """An `autograd.Function` turns forward-mode gradients off while its forward runs."""
+default_dtype, set_default_dtype = torch.get_default_dtype, torch.set_default_dtype
 set_frame_hook = compat.set_frame_hook
 tend_heap = heap.note
 prepare_overwriting = overwriting.prepare

@@ -57,6 +57,8 @@ class Decisions:
         self._known: Known | None = None
         """The course that this step is expected to take."""
         self._budget = 0
+        self._earlier_budget = outcome.budget
+        """That of the steps before it in one block, whose peak is the block's."""
         self._largest_weight = 0
         self.is_waiting = False
         """The verdict waits for the backward's start."""
@@ -86,8 +88,8 @@ class Decisions:
                 self._guess = latest
                 step.watch(latest.course, (latest.budget or 0) // _RECOGNIZED_SHARE)
 
-    def meet_inputs(self) -> None:
-        """Their size may show how the step will go."""
+    def meet_inputs(self) -> bool:
+        """Returns whether a step with inputs of this size has fitted."""
         courses, size = self._courses, self._outcome.input_bytes
         with courses.lock:
             # One that is no larger than a step with much room to spare is only counted.
@@ -95,6 +97,7 @@ class Decisions:
                 self._step.waking_bytes = (self._limit.bytes or 0) // _DOZING_SHARE
             elif size is not None and (usual := courses.usual_for(size)):
                 self._step.follow([courses.plan(usual).guide], ignores_sizes=True)
+            return size is not None and any(k.input_bytes == size for k in courses.recent)
 
     def recognize(self) -> None:
         """The step has begun just as the last one did, so a plan for that is likely to serve."""
@@ -108,7 +111,7 @@ class Decisions:
         step, courses = self._step, self._courses
         with courses.lock:
             if step.waking_bytes and courses.roomy is not None:
-                self._outcome.known, self._outcome.budget = courses.roomy[1], self._limit.granted
+                self._outcome.note(self._first_node, courses.roomy[1], self._limit.granted)
                 return
             step.waking_bytes = 0
             trained = step.trained()
@@ -152,8 +155,8 @@ class Decisions:
                 known = self._measured(course, needs, known, same is not None)
             known.sightings, known.input_bytes = known.sightings + 1, self._outcome.input_bytes
             courses.remember(known)
-            budget = max(self._budget, known.budget or 0)
-            self._outcome.known, self._outcome.budget = known, budget
+            budget = max(self._budget, known.budget or 0, self._earlier_budget)
+            self._outcome.note(self._first_node, known, budget)
             size, weights = self._outcome.input_bytes, sum(w.nbytes for w in step.trained())
             is_roomy = (
                 max(measured, known.plain_bytes) + weights < (limit.bytes or 0) // _DOZING_SHARE
@@ -185,17 +188,21 @@ class Decisions:
         return 0 if self._limit.is_lowest else self._outcome.account.peak
 
     def _budget_of(self, known: Known) -> int:
-        return known.budget or self._courses.plan(known).peak_bytes
+        return max(known.budget or self._courses.plan(known).peak_bytes, self._earlier_budget)
 
     def _budget_for(self, plain_bytes: int) -> int:
         limit = self._limit
-        return limit.granted if limit.is_lowest else limit.for_peak(plain_bytes)
+        return (
+            limit.granted
+            if limit.is_lowest
+            else max(limit.for_peak(plain_bytes), self._earlier_budget)
+        )
 
     def _adopt(self, known: Known, budget: int, needs: _core.Needs, seeds: Seeds | None) -> None:
         """Expect a backward like that of `known`. With `seeds`, the sources are still to guard."""
         step, limit = self._step, self._limit
         self._known, self._budget = known, limit.grant(budget)
-        self._outcome.known, self._outcome.budget = known, budget
+        self._outcome.note(self._first_node, known, budget)
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth))
@@ -255,10 +262,7 @@ class Decisions:
                     return
                 if hard is not None and outputs_bytes > hard / _OUTPUTS_SHARE:
                     self.is_waiting, self._budget = True, hard
-                    self._outcome.known, self._outcome.budget = (
-                        known or self._rehearse((), NEVER),
-                        hard,
-                    )
+                    self._outcome.note(self._first_node, known or self._rehearse((), NEVER), hard)
                     return
         finest = needs.largest // 64 if self._courses.settings.may_split else NEVER
         known = self._rehearse(seeds, finest)

@@ -26,9 +26,17 @@ _GATHERING = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.t
 _RESIZING = {aten.resize_, aten.resize_as_}
 PRODUCTS = {aten.addmm.default: 1, aten.baddbmm.default: 1, aten.bmm.default: 0, aten.mm.default: 0}
 """With the position of each one's left factor."""
-WIDE_GRADIENTS = {aten.div.Scalar, aten.new_zeros.default, aten.nll_loss_backward.default}
-"""The gradients of a mean, a gather and a loss start so."""
-_WIDENING = {*PRODUCTS, *WIDE_GRADIENTS, aten.convolution.default}
+# The gradients of a gather and of a loss start so, and that of a sum is a broadcast scalar.
+_WIDE_GRADIENTS = {
+    aten.div.Scalar,
+    aten.div.Tensor,
+    aten.mul.Scalar,
+    aten.mul.Tensor,
+    aten.neg.default,
+    aten.new_zeros.default,
+    aten.nll_loss_backward.default,
+    aten.rsub.Scalar,
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Description:
     """It may read only a small part of an operand."""
     may_widen: bool = False
     """Its result may be much larger than its operands, and can be made in pieces."""
+    may_widen_gradient: bool = False
+    """The same, but only in a backward."""
     factors_at: int | None = None
     """The position of a matrix product's left factor."""
 
@@ -88,7 +98,8 @@ def describe(op: Any) -> Description:
         leaves_unwritten=packet in _UNWRITTEN,
         is_staged=operators.is_staged(op),
         gathers=packet in _GATHERING,
-        may_widen=op in _WIDENING,
+        may_widen=op in PRODUCTS or op is aten.convolution.default,
+        may_widen_gradient=op in _WIDE_GRADIENTS,
         factors_at=1 if op is aten._sparse_addmm.default else PRODUCTS.get(op),
     )
 

@@ -82,8 +82,9 @@ class _Mode(compat.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # The wrapper that does so would import it.
 
+    @compat.never_traced
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _core.untraced(self._call, op, args, kwargs or {})
+        return self._call(op, args, kwargs or {})
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

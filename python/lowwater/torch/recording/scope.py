@@ -57,7 +57,7 @@ class Scope:
     def open(self, input_bytes: int | None = None) -> None:
         """With the size of its inputs, a step that has had room to spare need not be recorded."""
         self.outcome.input_bytes = input_bytes
-        self.step.decisions.meet_inputs()
+        self.step.meet_inputs()
         global _opened
         _opened += 1
         heap.start_step()

@@ -146,6 +146,11 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
 
     # The scope calls these.
 
+    def meet_inputs(self) -> None:
+        """Their size may show how the step will go."""
+        if not self.decisions.meet_inputs() and self._journal is not None:
+            self._journal.watch(self._context.models)
+
     def start_counting(self, is_scope: bool) -> None:
         self._account.enter(is_scope)
         if self._context.gauge is not None:
@@ -176,6 +181,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             roots = backward_graph.likely_roots(returned, scalars, self._first_node)
             return [(root.grad_fn, root.output_nr, None) for root in roots]
 
+        self.slicer.end_forward()
         real = (tensor for tensor in returned if type(tensor) is Tensor and not tensor.is_nested)
         self.decisions.settle(seeds, sum(tensor.numel() * tensor.itemsize for tensor in real))
         if not self.decisions.is_waiting:

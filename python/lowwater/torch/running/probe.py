@@ -187,7 +187,9 @@ def _run_on_stand_ins(
     kernel = None
     if call.draw is not None:
         kernel = draws.without_advancing(call.target, values[call.writes[0]].device)
-    workspace, written = workspace_of(partial(source.for_one_call(call, values, kernel), inputs), device)
+    workspace, written = workspace_of(
+        partial(source.for_one_call(call, values, kernel), inputs), device
+    )
     sizes = [
         0 if written[v] is None else written[v].untyped_storage().nbytes() for v in call.writes
     ]

@@ -124,7 +124,9 @@ class Source:
     def _guard(self, call: Call, operands: Sequence[str]) -> None:
         if getattr(call.target, "namespace", "aten") != "aten" and not call.is_effect:
             for value in map(local, call.writes):
-                self.line(f"{value} = {self.use(execution.apart_from)}({value}, {', '.join(operands)})")
+                self.line(
+                    f"{value} = {self.use(execution.apart_from)}({value}, {', '.join(operands)})"
+                )
         if call.is_effect and operators.is_wait(call.target):
             self.line(f"{self.use(execution.outlast_transport)}({local(call.writes[0])})")
 
@@ -139,7 +141,9 @@ class Source:
         is_torchs = isinstance(arg, torch.dtype | torch.layout | torch.memory_format)
         if arg is None or is_number or is_torchs or type(arg) is str:
             return repr(arg)
-        return self.use(arg, str(arg) if isinstance(arg, OpOverload) else f"the {type(arg).__name__}")
+        return self.use(
+            arg, str(arg) if isinstance(arg, OpOverload) else f"the {type(arg).__name__}"
+        )
 
 
 def explain(error: BaseException) -> None:

@@ -18,7 +18,9 @@ def choose(lowered: Lowered, schedule: Sequence[int], order: Sequence[int], spar
     for step in steps:
         action = step.operator.action
         # Ranks may choose other buckets, and must still communicate in one order.
-        is_open &= step.holds + waiting <= most and not (isinstance(action, Call) and action.is_effect)
+        is_open &= step.holds + waiting <= most and not (
+            isinstance(action, Call) and action.is_effect
+        )
         if isinstance(action, HandOver):
             size = sum(lowered.bytes[value] for value in step.operator.reads)
             if not is_open or waiting + size > _MOST_BYTES:
@@ -27,5 +29,7 @@ def choose(lowered: Lowered, schedule: Sequence[int], order: Sequence[int], spar
             waiting, is_open = waiting + size, True
     buckets: list[tuple[int, ...]] = []
     for position in order:
-        buckets.append((position,) if position in starts or not buckets else (*buckets.pop(), position))
+        buckets.append(
+            (position,) if position in starts or not buckets else (*buckets.pop(), position)
+        )
     return tuple(buckets)

@@ -26,7 +26,9 @@ class Program:
     If it `is_recorded`, what its forward keeps is saved with the recorder, which may drop that.
     """
 
-    def __init__(self, lowered: Lowered, schedule: Sequence[int], is_recorded: bool = False) -> None:
+    def __init__(
+        self, lowered: Lowered, schedule: Sequence[int], is_recorded: bool = False
+    ) -> None:
         self.lowered, trace = lowered, lowered.trace
         steps = steps_of(lowered, schedule)
         cut = sum(i + 1 for i, step in enumerate(steps) if step.operator.action is Mark.RETURN)
@@ -54,7 +56,9 @@ class _Writer:
 
     def forward(self, steps: Sequence[Step]) -> None:
         self.source.line("given = run.sources")
-        last_uses = {v: step for step in steps for v in (*step.operator.reads, *step.operator.writes)}
+        last_uses = {
+            v: step for step in steps for v in (*step.operator.reads, *step.operator.writes)
+        }
         for step in steps:
             action = step.operator.action
             if isinstance(action, Call) and self._is_recorded:
@@ -123,7 +127,9 @@ class _Writer:
         self._free(step)
         self._unnoted += step.allocates
         if self._unnoted >= _BYTES_BETWEEN_NOTES and self._lowered.device == CPU:
-            source.line(f"{source.use(heap, 'the heap')}.note({self._unnoted}, {step.leaves}, {self._most_bytes})")
+            source.line(
+                f"{source.use(heap, 'the heap')}.note({self._unnoted}, {step.leaves}, {self._most_bytes})"
+            )
             self._unnoted = 0
 
     def _free(self, step: Step) -> None:

@@ -27,7 +27,9 @@ class Staged(Protocol):
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, staged: Staged, bucket: tuple[int, ...], token: Tensor, *_: Any) -> Tensor:
+    def forward(
+        ctx: Any, staged: Staged, bucket: tuple[int, ...], token: Tensor, *_: Any
+    ) -> Tensor:
         ctx.stage_of, ctx.bucket = staged, bucket
         ctx.set_materialize_grads(False)
         return torch.empty_like(token)

@@ -87,7 +87,11 @@ class WholeSteps:
         return Lowered(trace, part, around, inputs if is_safe else None)
 
     def _plan(
-        self, unsplit: Lowered, splits: Iterator[Lowered], inputs: dict[int, Tensor], order: list[int]
+        self,
+        unsplit: Lowered,
+        splits: Iterator[Lowered],
+        inputs: dict[int, Tensor],
+        order: list[int],
     ) -> tuple[Program, Plan]:
         """The gradients of the arguments in `order` may leave in buckets."""
         limit = self._limit

@@ -23,13 +23,14 @@ from lowwater.torch.recording.deferring.evaluating import COPIES, Evaluator
 from lowwater.torch.recording.deferring.lifting import Lifter
 from lowwater.torch.recording.deferring.parts import Deferred, Part, chain_of, layout_of, numbers
 from lowwater.torch.recording.deferring.stand_in import Cell, StandIn, while_any_exists
-from lowwater.torch.recording.descriptions import WIDE_GRADIENTS
 from lowwater.torch.trace import CPU, Ref, Value, map_leaves
 
 # A forward may hold this many wide results. One under a share of the budget is never wide.
 _CROWDING, _NEGLIGIBLE = 5, 32
 # Under a share of a peak that is not yet known, only a head widens enough to be sure of.
 _SURE_WIDENING = 16
+# Weights are copied for results that have no gradient, up to this share of the budget.
+_COPIED_SHARE = 10
 _RETYPING = {aten._conj, aten._neg_view, aten.view_as_complex, aten.view_as_real}
 
 _exposed: "weakref.WeakSet[Slicer]" = weakref.WeakSet()
@@ -54,6 +55,7 @@ class Slicer:
         self._weights: weakref.WeakKeyDictionary[Part, int] = weakref.WeakKeyDictionary()
         """The real parts that lie on trained weights, with the storage of each."""
         self._named: set[tuple[int, ...]] = set()
+        self._at_the_end: tuple[int, ...] = ()
         self._has_stand_ins = self.is_in_node = False
         self.outliving = 0
         """How many saved tensors are held only by stand-ins that outlived the backward."""
@@ -72,6 +74,7 @@ class Slicer:
             self.evaluator.so_far,
             lifted_bytes=self._recorder.lifted_bytes,
             named=frozenset(self._named),
+            returned=self._at_the_end,
         )
 
     def note_slices(self) -> None:
@@ -88,7 +91,7 @@ class Slicer:
 
     def begin_chain(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A stand-in for the result, or None if the call should simply run."""
-        if not (self.is_in_node or (self._recorder.is_recording and op not in WIDE_GRADIENTS)):
+        if not (self.is_in_node or self._recorder.is_recording):
             return None
         result, operand = widths.sizes_of(op, args)
         is_sure = self._settings.budget.kind != "percent" or self._recorder.is_in_backward
@@ -157,6 +160,9 @@ class Slicer:
             arg = arg.real_tensor()
         if not isinstance(arg, Tensor):
             return None
+        is_weight = isinstance(compat.base_of(arg), nn.Parameter)
+        if not (is_weight or arg.untyped_storage().resizable()) and layout_of(arg, 0).is_dense:
+            arg = self._recorder.call(aten.clone.default, (arg,), None)  # NumPy may refill it.
         saved = self._recorder.refer(arg)
         part = Part(Value(layout_of(arg, next(numbers)), arg.device), saved=saved)
         if arg.requires_grad and saved.is_source:
@@ -174,10 +180,15 @@ class Slicer:
             _exposed.add(self)
         if not self._recorder.is_in_backward:
             self._deferred.update(filter(None, [cell.part.maker]))
-            cells = {named.cell for named in list(self._returned.values())}
-            sizes = tuple(sorted(cell.part.value.bytes for cell in cells if cell.tensor is None))
-            self._named.add(sizes[-_CROWDING * 2 :])
+            self._named.add(self._named_sizes())
         return tensor
+
+    def _lazy_cells(self) -> set[Cell]:
+        """Those that the user's code may name."""
+        return {t.cell for t in list(self._returned.values()) if t.cell.tensor is None}
+
+    def _named_sizes(self) -> tuple[int, ...]:
+        return tuple(sorted(c.part.value.bytes for c in self._lazy_cells())[-_CROWDING * 2 :])
 
     def _stand_ins(self, deferred: Deferred, returned: Any, is_end: bool) -> Any:
         parts = drafting.parts_of(deferred, is_end)
@@ -195,9 +206,10 @@ class Slicer:
             return self._run_whole(op, args, kwargs, [base])
         rest = map_leaves(args[1:], lambda a: layout_of(a, 0) if isinstance(a, Tensor) else a)
         views = shapes.results_of(op, (base.ref, *rest), kwargs)
-        return map_leaves(
-            views, lambda view: self._stand_in(base.cell, layout_of(view, 0, view.storage_offset()))
-        )
+        with torch.inference_mode(base.is_inference()):  # A view shares its base's version.
+            return map_leaves(
+                views, lambda v: self._stand_in(base.cell, layout_of(v, 0, v.storage_offset()))
+            )
 
     def _draws_mask(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """CPU dropout draws its mask as floats. Booleans take the same draws in a byte each."""
@@ -255,11 +267,21 @@ class Slicer:
             del self._weights[part]
             part.keep_privately(is_shared=True)
 
+    def end_forward(self) -> None:
+        """No backward stands between the user and what has no gradient, as a teacher's logits."""
+        self._at_the_end = self._named_sizes()
+        plain = (t.cell.part for t in list(self._returned.values()) if not t.requires_grad)
+        room = self._recorder.allowance(0) // _COPIED_SHARE
+        for part in chain_of(plain)[1]:
+            if part.saved and part.saved.is_source and part.value.bytes <= room:
+                room -= part.value.bytes
+                self._weights.pop(part, None)
+                part.keep_privately(is_shared=True)
+
     def preserve(self, is_counted: bool = True) -> None:
         """Stand-ins that the user still has must not see the weights change."""
         recorder, self.outliving = self._recorder, 0
-        cells = {tensor.cell for tensor in list(self._returned.values())}
-        for part in chain_of(cell.part for cell in cells if cell.tensor is None)[1]:
+        for part in chain_of(cell.part for cell in self._lazy_cells())[1]:
             if part.saved is None:
                 continue
             is_source, is_trained = part.saved.is_source, self._weights.pop(part, None) is not None
@@ -267,8 +289,11 @@ class Slicer:
             # A trained weight's gradient has just shown that there is room for it.
             if is_source and is_counted and not is_trained and part.value.bytes > room:
                 self.outliving += 1  # Its checksum guards it until an optimizer steps.
-            else:
+                continue
+            try:
                 part.keep_privately(is_shared=is_source)
+            except RuntimeError:  # It has been changed, which only a reading need mind.
+                self.outliving += 1
         if not self.outliving:
             _exposed.discard(self)
 

@@ -65,9 +65,10 @@ class StandIn(Tensor):
         pass
 
     @classmethod
+    @compat.never_traced
     def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = (arg for arg in compat.tree_leaves((args, kwargs)) if isinstance(arg, StandIn))
-        return _core.untraced(next(found).cell.owner.dispatch, op, args, kwargs or {})
+        return next(found).cell.owner.dispatch(op, args, kwargs or {})
 
     @property
     def ref(self) -> Ref:
@@ -93,7 +94,11 @@ class StandIn(Tensor):
     __dlpack__ = _on_real_tensor("__dlpack__")
     __format__ = _on_real_tensor("__format__")
     __reduce_ex__ = _on_real_tensor("__reduce_ex__")
-    __repr__ = _on_real_tensor("__repr__")  # type: ignore[assignment]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        history = f"grad_fn=<{type(self.grad_fn).__name__}>"
+        text: str = _on_real_tensor("__repr__")(self)
+        return text.replace("requires_grad=True", history)
 
 
 def real(tensor: Any) -> Any:

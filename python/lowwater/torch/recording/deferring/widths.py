@@ -34,6 +34,8 @@ def sizes_of(op: Any, args: Sequence[Any]) -> tuple[int, int]:
         return args[1].nbytes, 1
     if op is aten.new_zeros.default:
         return prod(args[1]) * args[0].itemsize, 1
+    if not isinstance(args[0], Tensor):
+        return 0, 1
     return args[0].nbytes, _stored_bytes(args[0])
 
 

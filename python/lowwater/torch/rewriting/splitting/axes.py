@@ -99,7 +99,7 @@ class Axes:
     def admits(self, cut: Cut) -> bool:
         """Whether running these slices, and no others, amounts to the call."""
         boxes = tuple(box for box in cut if box is not None)
-        if len(boxes) < 2 or not _tile(boxes, self.whole):
+        if len(cut) < 2 or not _tile(boxes, self.whole):
             return False
         for result in self.results:
             # Partial sums can be added only if they are of the very same elements.

@@ -159,6 +159,8 @@ def _pointwise(args: Arguments, result: Ref) -> _Pattern | None:
     aten._softmax_backward_data.default,
     aten._log_softmax_backward_data.default,
     aten.cumsum.default,
+    aten.sort.default,
+    aten.topk.default,
     aten.cat.default,
     aten.gather.default,
     aten.scatter_add.default,
@@ -172,7 +174,7 @@ def _along_one_dimension(args: Arguments, result: Ref) -> _Pattern | None:
     if any(len(ref.shape) != len(result.shape) for ref in refs_in(tuple(args.values()))):
         return None
     labels = _all_but(result, [args["dim"]])
-    return _Pattern(dict.fromkeys(args, labels), [labels])
+    return _Pattern(dict.fromkeys(args, labels), [labels] * 2)
 
 
 def _reduced(args: Arguments) -> Labels:
@@ -186,6 +188,7 @@ def _reduced(args: Arguments) -> Labels:
     aten.amax.default,
     aten.amin.default,
     aten.argmax.default,
+    aten.argmin.default,
     aten.linalg_vector_norm.default,
     aten.logsumexp.default,
     aten.max.dim,
@@ -209,6 +212,14 @@ def _sum(args: Arguments, result: Ref) -> _Pattern:
 @_for(aten.mean.default, aten.mean.dim)
 def _mean(args: Arguments, result: Ref) -> _Pattern:
     return replace(_sum(args, result), options={"averages": True})
+
+
+@_for(aten.binary_cross_entropy_with_logits.default)
+def _loss_of_each_element(args: Arguments, _result: Ref) -> _Pattern:
+    labels = _every(args["self"])
+    result = labels if args["reduction"] == operators.NO_REDUCTION else ()
+    options = {"averages": args["reduction"] == operators.MEAN}
+    return _Pattern(dict.fromkeys(args, labels), [result], args, options)
 
 
 @_for(aten.mm.default, aten.bmm.default)
