@@ -9,10 +9,17 @@ import torch._inductor.config
 import torch.nn.functional as F
 from needs import cpp_compiler
 from torch import nn
-from training import assert_keeps_budget, assert_same, assert_trains_as_eager, gradients
+from training import (
+    assert_keeps_budget,
+    assert_same,
+    assert_trains_as_eager,
+    gradients,
+    measured_peak,
+)
 
 import lowwater
 from lowwater.torch.compat import inductor
+from lowwater.torch.planning import search as searching
 from lowwater.torch.rewriting.fusing import compiling, windows
 from lowwater.torch.trace import Ref
 
@@ -252,3 +259,114 @@ def test_a_window_moved_to_an_operand_sees_the_same_elements():
             assert torch.equal(storage.as_strided(seen.shape, seen.stride, seen.offset), window)
             moved += 1
     assert moved > 300
+
+
+class Observe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, largest):
+        ctx.largest = largest
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.largest.copy_(gradient.abs().max())
+        return gradient, None
+
+
+def averaged(model, x):
+    model.seen.data = 0.9 * model.seen.data + model.bias.data[0]
+    return (model(x) * model.seen).sum()
+
+
+UNTRACEABLE = {
+    "a backward that writes": lambda model, x: Observe.apply(model(x), model.seen).sum(),
+    "an assignment to data": averaged,
+    "an offset in the storage": lambda model, x: model(x.as_strided((4, 8), (8, 1), 40)).sum(),
+}
+
+
+@pytest.mark.parametrize("name", UNTRACEABLE)
+def test_what_a_trace_cannot_hold_is_recorded(name):
+    model = nn.Linear(8, 8)
+    model.register_buffer("seen", torch.ones(()))
+    assert_close_to_eager(UNTRACEABLE[name], model, torch.randn(16, 8)[4:], tolerance=0)
+
+
+def test_what_dynamo_does_not_guard_is_recorded():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    step = lowwater.fit(lambda x: model(x).sum(), compile=True)
+    plain = step(x)
+    with nn.modules.module.register_module_forward_hook(lambda _, __, output: output * 2):
+        assert step(x) == 2 * plain
+    with torch.autograd.forward_ad.dual_level():
+        dual = step(torch.autograd.forward_ad.make_dual(x, x))
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent is not None
+
+
+def test_one_hot_still_checks_its_classes():
+    step = lowwater.fit(lambda w, y: (w * F.one_hot(y, 4)).sum(), compile=True)
+    with pytest.raises(RuntimeError, match="out of range"):
+        step(torch.ones(4, requires_grad=True), torch.tensor([4]))
+
+
+def test_a_budget_that_only_the_recorder_meets_is_met(uncompiled):
+    def loss_and_logits(layer, x, y):
+        logits = layer(x)
+        return F.cross_entropy(logits, y), logits
+
+    model, batch = nn.Linear(8, 1000), (torch.randn(512, 8), torch.randint(1000, (512,)))
+    step = lowwater.fit(loss_and_logits, "1MiB", compile=True)
+    for _ in range(2):
+        assert measured_peak(lambda *args: step(*args)[0], model, *batch) <= 2**20
+    assert lowwater.plan_of(step).graphs == 0
+
+
+def test_a_later_process_takes_its_plan_from_disk(monkeypatch, tmp_path):
+    def plan():
+        step = lowwater.fit(gated, "min", compile=True)
+        step(model, x).backward()
+        return lowwater.plan_of(step).source()
+
+    def search(*args, **options):
+        searches.append(options)
+        return real_search(*args, **options)
+
+    model, x, searches, real_search = gated_layers(), torch.randn(16, 64), [], searching.search
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(searching, "search", search)
+    first = plan()
+    assert (plan(), len(searches)) == (first, 1)
+    [stored] = (tmp_path / "lowwater").iterdir()
+    for damage in ("", "[[1, 0], true]", "[[-1], true]", "7"):
+        stored.write_text(damage)
+        assert plan() == first
+    assert len(searches) == 5
+
+
+def test_dynamo_is_patched_only_while_it_compiles():
+    seen, before = [], (torch._dynamo.trace_rules.check, torch._dynamo.config.recompile_limit)
+
+    @torch.compiler.disable
+    def look():
+        seen.append((torch._dynamo.trace_rules.check, torch._dynamo.config.recompile_limit))
+
+    def loss(layer, x):
+        x = layer(x)
+        look()
+        return layer(x).sum()
+
+    lowwater.fit(loss, compile=True)(nn.Linear(4, 4), torch.randn(2, 4)).backward()
+    assert seen == [before]
+
+
+def test_a_step_that_is_traced_anew_at_every_call_ends_up_recorded():
+    def loss(layer, x):
+        seen.append(x)
+        return layer(x).sum() * len(seen)
+
+    seen, model, graphs = [], nn.Linear(2, 2), []
+    step = lowwater.fit(loss, compile=True)
+    for _ in range(10):
+        step(model, torch.ones(2, 2)).backward()
+        graphs.append(lowwater.plan_of(step).graphs)
+    assert graphs == [1] * 8 + [0] * 2

@@ -1,19 +1,80 @@
 """The budget and eager's results on a CUDA device."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from test_splitting import trace_of
 from training import assert_trains_as_eager, mean_square, measured_peak, mlp
 
 import lowwater
 from lowwater import _core
-from lowwater.torch.kernels import devices
+from lowwater.torch.kernels import costs, devices
+from lowwater.torch.planning.lowered import Lowered, Part, Surroundings
 from lowwater.torch.recording.decisions import Decisions
+from lowwater.torch.trace import Value
+from lowwater.torch.tracing import planner
+from lowwater.torch.tracing.program import Program
+
+MIB = 1 << 20
 
 
-def test_requests_round_up_as_the_caching_allocator_does():
-    cuda = torch.device("cuda", 0)
-    sizes = [devices.allocated_bytes(n, cuda) for n in (0, 1, 512, 513, 1 << 20, (1 << 20) + 1)]
-    assert sizes == [0, 512, 512, 1024, 1 << 20, (2 << 20) + 512]
+@pytest.mark.parametrize(
+    ("settings", "requested", "charged"),
+    [
+        ("", 0, 0),
+        ("", 1, 512),
+        ("", 513, 1024),
+        ("", MIB, MIB),
+        ("", MIB + 1, 2 * MIB + 512),
+        # The example in torch's manual: 1200 goes to 1280.
+        ("roundup_power2_divisions:4", 1200 * MIB, 1281 * MIB),
+        ("roundup_power2_divisions:4", 1200, 1536),
+        ("roundup_power2_divisions:[256:1,>:8]", 130 * MIB, 193 * MIB),
+        ("max_split_size_mb:128", 127 * MIB, 128 * MIB),
+        ("expandable_segments:False, max_split_size_mb:128", 128 * MIB, 148 * MIB),
+    ],
+)
+def test_requests_round_up_as_the_caching_allocator_does(monkeypatch, settings, requested, charged):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    assert devices.allocated_bytes(requested, torch.device("cuda", 0)) == charged
+
+
+def test_rates_follow_the_card_and_the_type():
+    hopper, turing = (costs.rates_of_card(n, False) for n in ("NVIDIA H100 80GB HBM3", "Tesla T4"))
+    assert (hopper.byte, hopper.wide_flop, turing.byte) == (295, 15, 203)
+    assert costs.rates_of_card("NVIDIA H100 PCIe", True).wide_flop == 2
+    assert costs.rates_of_card("NVIDIA L40S", False) != costs.rates_of_card("NVIDIA L4", False)
+
+
+def test_auto_respects_a_cap_on_the_process(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (900, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 50)
+    monkeypatch.setattr(devices, "allocator_counters", lambda _: (30, 30))
+    for fraction, free in ((1.0, 920), (0.25, 220)):
+        monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _, f=fraction: f)
+        assert devices.free_bytes(torch.device("cuda", 0)) == free
+
+
+def test_a_trace_on_a_card_is_lowered_planned_and_written_out():
+    """Autograd needs a real device, so the trace is made on the CPU and moved."""
+
+    def loss(x, *weights):
+        for weight in weights:
+            x = (x @ weight).tanh()
+        return (x.sum(),)
+
+    weights = [torch.randn(300, 300, requires_grad=True) for _ in range(8)]
+    trace, card = trace_of(loss, [torch.randn(4099, 300), *weights]), torch.device("cuda", 0)
+    moved = replace(trace, values=tuple(Value(value.layout, card) for value in trace.values))
+    on_cpu, on_card = (Lowered(t, Part.WHOLE, Surroundings(True), None) for t in (trace, moved))
+    assert all(size % 512 == 0 for size in on_card.bytes.values())
+    assert planner.plain_peak(on_card) > planner.plain_peak(on_cpu) + 8 * MIB
+    outcome = planner.Planner().within(on_card, planner.plain_peak(on_card) * 2 // 3)
+    assert outcome["fits"]
+    source = Program(on_card, outcome["schedule"]).source
+    assert source.count("aten_mm(") > 8 + 15
+    assert "heap" not in source
 
 
 def test_a_device_that_cannot_be_measured_is_refused():
@@ -32,15 +93,22 @@ def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, budget):
         decisions._step.move_to(torch.device("cpu"))
         start(decisions, models)
 
-    monkeypatch.setattr(devices, "allocator_counters", lambda _: (allocator.live, allocator.total))
+    def read(_device):
+        readings[-1] += 1
+        return allocator.live, allocator.total
+
+    readings = [0]
+    monkeypatch.setattr(devices, "allocator_counters", read)
     monkeypatch.setattr(Decisions, "start", start_with_a_gauge)
     allocator.enter(True)
     try:
         assert_trains_as_eager(mean_square, model, [(x,)] * 3, budget, exact=True)
         step = lowwater.fit(mean_square, budget, exact=True)
         for _ in range(3):
+            readings.append(0)
             assert measured_peak(step, model, x) <= lowwater.plan_of(step).budget_bytes
         assert lowwater.plan_of(step).extra_cost > 0
+        assert readings[-1] < readings[-3] / 2
     finally:
         allocator.leave()
 

@@ -79,7 +79,8 @@ class Plan:
     split: bool
     """Whether operators run in slices, which changes the order of sums."""
     graphs: int
-    """How many graphs Dynamo cut the step into, under `compile=True`, and otherwise 1."""
+    """How many graphs Dynamo cut the step into, under `compile=True`: 0 if it was left to the
+    recorder. Otherwise it is 1."""
     checkpoints: tuple[Checkpoint, ...]
     peak_cause: str
     """The operator at the peak, with its module and line."""

@@ -171,6 +171,9 @@ impl Course {
                 ours.others.before = ours.others.before.max(theirs.others.before);
                 ours.others.peak = ours.others.peak.max(theirs.others.peak);
             }
+            for (ours, theirs) in self.calls.iter_mut().zip(&other.calls) {
+                ours.workspace = ours.workspace.max(theirs.workspace);
+            }
         }
         self
     }

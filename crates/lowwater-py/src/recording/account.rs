@@ -108,6 +108,14 @@ impl Counters {
         self.reach(live);
     }
 
+    /// Keeps a gauge's figure near the truth between its readings.
+    pub fn assume(&self, allocated: u64, freed: u64) {
+        if self.is_gauged.load(Relaxed) {
+            self.total.fetch_add(allocated, Relaxed);
+            self.live.store((self.live() + allocated).saturating_sub(freed), Relaxed);
+        }
+    }
+
     fn reach(&self, live: u64) {
         self.peak.fetch_max(live, Relaxed);
         self.others_peak.fetch_max(live.saturating_sub(self.values.load(Relaxed)), Relaxed);

@@ -232,7 +232,10 @@ impl<'py> Dispatched<'_, 'py> {
         let changes: Vec<_> = operands.changes.iter().map(|&(old, ..)| old).collect();
         let replaced: u64 = changes.iter().map(|&old| state.ledger.bytes(old)).sum();
 
-        state.read_gauge(py)?;
+        match state.ledger.is_on_plan() {
+            true => state.account.assume(made, 0),
+            false => state.read_gauge(py)?,
+        }
         let peak = state.account.take_others_peak().max(ran.before) + replaced;
         let peak = peak.saturating_sub(bytes.iter().sum()).max(ran.before);
         let is_from_a_table = |&value: &ValueId| {
@@ -302,7 +305,10 @@ impl<'py> Dispatched<'_, 'py> {
         let (rates, (flops, backward_flops)) = (&state.rates, ran.flops);
         let mut cost = rates.launch;
         if !self.operator.leaves_unwritten {
-            cost += flops + rates.byte * moved;
+            let item = || written[0].tensor.getattr("itemsize")?.extract::<u64>();
+            let is_wide = flops > 0 && rates.wide_flop > 1 && item()? >= 4;
+            cost += flops * if is_wide { rates.wide_flop } else { 1 };
+            cost += moved * rates.byte * self.operator.passes.min(rates.most_passes);
         }
         if self.operator.is_random && ran.kernel.is_some() {
             cost += rates.draw * written[0].tensor.call_method0("numel")?.extract::<u64>()?;

@@ -26,6 +26,7 @@ pub struct Operator {
     pub is_random: bool,
     pub leaves_unwritten: bool,
     pub is_staged: bool,
+    pub passes: u64,
     pub gathers: bool,
     pub may_widen: bool,
     pub may_widen_gradient: bool,

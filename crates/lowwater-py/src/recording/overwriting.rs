@@ -33,6 +33,7 @@ impl State {
         }
         self.ledger.discard(&[value]);
         self.collect(py)?;
+        self.read_gauge(py)?;
         Ok(true)
     }
 }

@@ -40,7 +40,7 @@ pub fn restore(py: Python, shared: &Shared, handle: Option<usize>) -> PyResult<(
         return Err(state.lost(value));
     }
     if state.gauge.is_some() {
-        let bytes = state.ledger.expected_of_unpack().unwrap_or(state.backward_bytes);
+        let bytes = state.ledger.expected_of_latest().unwrap_or(state.backward_bytes);
         state.evict_for(py, bytes)?;
     }
     state.account.take_others_peak();
@@ -96,6 +96,7 @@ fn stand_in_for(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
     state.install(value, &zeros, false)?;
     state.slots[value].is_stand_in = true;
     state.ledger.supply(value);
+    state.account.assume(state.ledger.bytes(value), 0);
     state.collect(py)
 }
 
@@ -178,6 +179,8 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
     for (&value, storage) in call.writes.iter().zip(storages) {
         if !state.ledger.is_resident(value) {
             state.install(value, &storage, is_thorough)?;
+            let is_in_place = call.updates().any(|it| it.1 == value && destroyed.contains(&it.0));
+            state.account.assume(state.ledger.bytes(value) * u64::from(!is_in_place), 0);
         }
     }
     state.ledger.repeated(id, &destroyed);

@@ -22,8 +22,10 @@ use super::torch::{torch, untraced};
 #[derive(Default, FromPyObject)]
 pub struct Rates {
     pub byte: u64,
+    pub most_passes: u64,
     pub draw: u64,
     pub launch: u64,
+    pub wide_flop: u64,
 }
 
 /// How many bytes the step may hold.
@@ -83,6 +85,7 @@ pub struct State {
     pub spared_bytes: u64,
     pub polls: usize,
     polled_at: u64,
+    unread_bytes: u64,
     tended_at: u64,
 }
 
@@ -127,6 +130,7 @@ impl Shared {
             spared_bytes: 0,
             polls: 0,
             polled_at: 0,
+            unread_bytes: 0,
             tended_at: account.total(),
         };
         let shared = Arc::new(Self {
@@ -231,7 +235,6 @@ impl State {
 
     /// The same, with no look at what the step's code has let go of.
     pub fn evict_for(&mut self, py: Python, bytes: u64) -> PyResult<bool> {
-        self.read_gauge(py)?;
         let allowance = self.allowance(bytes);
         let fits = |state: &Self| state.account.live().saturating_add(bytes) <= allowance;
         while !fits(self) && self.ledger.evict() {
@@ -274,6 +277,18 @@ impl State {
         Ok(())
     }
 
+    /// The same, but a reading takes as long as several launches. So a step that is on its plan,
+    /// and has made `bytes` more, reads only now and then.
+    pub fn glance_at_gauge(&mut self, py: Python, bytes: u64) -> PyResult<()> {
+        const UNREAD_SHARE: u64 = 32;
+        self.unread_bytes += bytes;
+        if self.ledger.is_on_plan() && self.unread_bytes < self.limit.bytes / UNREAD_SHARE {
+            return Ok(());
+        }
+        self.unread_bytes = 0;
+        self.read_gauge(py)
+    }
+
     /// Every so often the C heap may give its holes back.
     pub fn tend_heap(&mut self, py: Python) -> PyResult<()> {
         const PERIOD_BYTES: u64 = 4 << 20;
@@ -288,7 +303,11 @@ impl State {
 
     /// Ends the latest moment, and returns the other bytes with which the next begins.
     pub fn end_moment(&mut self, py: Python, polls_all: bool) -> PyResult<u64> {
-        self.read_gauge(py)?;
+        if polls_all {
+            self.read_gauge(py)?;
+        } else if self.gauge.is_some() {
+            self.glance_at_gauge(py, self.ledger.expected_of_latest().unwrap_or(0))?;
+        }
         let spared = std::mem::take(&mut self.spared_bytes);
         self.ledger.observe(self.account.take_others_peak().saturating_sub(spared));
         self.discharge_gradients(py)?;

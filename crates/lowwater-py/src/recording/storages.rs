@@ -299,7 +299,7 @@ impl State {
             }
         }
         self.account.set_values(self.ledger.resident_bytes());
-        if values.is_empty() { Ok(()) } else { self.read_gauge(py) }
+        Ok(())
     }
 
     pub fn vacate(&mut self, py: Python, value: ValueId) -> PyResult<()> {
@@ -311,7 +311,9 @@ impl State {
         for &index in &slot.handles {
             self.handles[index].as_mut().map(|handle| handle.drop_tensor(py)).transpose()?;
         }
-        self.uninstall(value);
+        if self.uninstall(value).is_some() {
+            self.account.assume(0, self.ledger.bytes(value));
+        }
         Ok(())
     }
 }

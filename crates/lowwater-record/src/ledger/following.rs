@@ -132,9 +132,9 @@ impl Ledger {
         self.expected_at(self.now())
     }
 
-    /// The bytes that the guide expects to be added after the latest unpacking.
-    pub fn expected_of_unpack(&self) -> Option<u64> {
-        self.expected_at(self.now() - 1)
+    /// The bytes that the guide expects to be added by the latest event.
+    pub fn expected_of_latest(&self) -> Option<u64> {
+        self.expected_at(self.now().checked_sub(1)?)
     }
 
     fn expected_at(&self, moment: usize) -> Option<u64> {

@@ -45,6 +45,7 @@ is_graph_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 running_node: Callable[[], Node] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
+assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
@@ -106,7 +107,7 @@ def mark_constant_result(function: Any) -> None:
 
 
 def never_traced(function: F) -> F:
-    """Dynamo skips it and all that it calls. Unlike `torch.compiler.disable`, this imports nothing."""
+    """Dynamo skips it and all that it calls. `torch.compiler.disable` would import Dynamo."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -250,8 +251,8 @@ def wrapper_tensor(
 # Measuring
 
 
-def allocations(work: Callable[[], object], device: torch.device) -> list[int]:
-    """The size of each allocation (positive) and free (negative) that `work` makes on `device`.
+def allocations(work: Callable[[], object]) -> list[int]:
+    """The size of each allocation (positive) and free (negative) that `work` makes on the CPU.
 
     The legacy profiler prints nothing and sees one thread, so a thread of our own can use it
     while the user profiles theirs.
@@ -265,4 +266,4 @@ def allocations(work: Callable[[], object], device: torch.device) -> list[int]:
     finally:
         threads = _C._autograd._disable_profiler_legacy()
     events = [e for thread in threads for e in thread if e.kind() == "memory_alloc"]
-    return [e.cpu_memory_usage() if device.type == "cpu" else e.cuda_memory_usage() for e in events]
+    return [e.cpu_memory_usage() for e in events]

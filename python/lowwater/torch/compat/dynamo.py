@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any
 from unittest.mock import patch
@@ -11,10 +12,13 @@ import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo import convert_frame, trace_rules
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
+
+from lowwater.torch import compat
 
 compile_lock: AbstractContextManager[Any] = convert_frame.compile_lock
 """Dynamo holds it while it traces, which one thread may do at a time."""
@@ -57,26 +61,42 @@ def _patches() -> Iterator[AbstractContextManager[Any]]:
     yield patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
 
 
-class _Compiling:
-    """Stands before Dynamo's callback, which runs only for a frame that has no graph yet."""
+class UnreadableError(Exception):
+    """Dynamo failed on the outermost frame, so none of the user's code has run."""
 
-    def __init__(self, callback: Any) -> None:
-        self._torchdynamo_orig_backend = callback
 
-    def __call__(self, *args: Any) -> Any:
+class Compiled:
+    """`torch.compile`, with our settings and patches in force only while it compiles."""
+
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
+        self.compilations = 0
+        self._code = function.__code__
+        context: Any = torch._dynamo.optimize(backend)
+        if callback := getattr(context, "callback", None):  # The user may have turned Dynamo off.
+            context.callback = partial(self._compile, callback)
+            context.callback._torchdynamo_orig_backend = callback
+        self.run: Callable[..., Any] = context(function)
+
+    def _compile(self, callback: Callable[..., Any], frame: Any, *args: Any) -> Any:
+        """Dynamo calls it only for a frame that has no graph yet."""
         with compile_lock, _settings(), ExitStack() as patches:
             for change in _patches():
                 patches.enter_context(change)
-            return self._torchdynamo_orig_backend(*args)
+            try:
+                result = callback(frame, *args)
+            except TorchDynamoException as error:
+                if frame.f_code is not self._code:
+                    raise
+                raise UnreadableError from error
+        self.compilations += result.guarded_code is not None
+        return result
 
 
-def compiled(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compile`, with our settings and patches in force only while it compiles."""
-    context: Any = torch._dynamo.optimize(backend)
-    if getattr(context, "callback", None):  # The user may have turned Dynamo off.
-        context.callback = _Compiling(context.callback)
-    wrapped: Callable[..., Any] = context(function)
-    return wrapped
+def would_misread() -> bool:
+    """Whether something is in force that Dynamo gives up on for good, or does not guard."""
+    module: Any = torch.nn.modules.module
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(is_dual or module._has_any_global_hook() or compat.is_under_functorch())
 
 
 def hooks_and_weights(model: torch.nn.Module) -> tuple[int, list[torch.Tensor]]:
@@ -106,6 +126,8 @@ def _settings() -> AbstractContextManager[Any]:
         recompile_limit=1 << 20,
         accumulated_recompile_limit=1 << 20,
         specialize_float=False,
+        # Or a module that counts its steps would be traced at each one.
+        allow_unspec_int_on_nn_module=True,
         skip_nnmodule_hook_guards=False,
         capture_scalar_outputs=False,
         capture_dynamic_output_shape_ops=False,

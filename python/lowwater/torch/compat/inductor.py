@@ -1,11 +1,20 @@
 """Inductor, which is slow to import."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lowwater.errors import headline
+
+
+def cache_folder() -> Path | None:
+    """There is none if the user has turned caches off."""
+    from torch._inductor import config
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return None if config.force_disable_caches else Path(cache_dir())
 
 
 def missing_cpp_compiler() -> str | None:

@@ -4,8 +4,10 @@ The constants are fixed, so that the same step gets the same plan. `benches/cost
 compares the estimates with measured times.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,22 +15,49 @@ from torch import Tensor
 from torch.utils import flop_counter
 
 from lowwater.torch.compat import aten
-from lowwater.torch.kernels import execution
+from lowwater.torch.kernels import devices, execution
 from lowwater.torch.trace import Call, Ref, Value, map_leaves
 
 
 @dataclass(frozen=True)
 class Rates:
+    """The unit is the time of one FLOP of a matrix product, in the device's quickest type."""
+
     byte: int
-    """Cost of reading or writing one byte."""
+    """Cost of reading or writing one byte, in an elementwise kernel."""
+    most_passes: int
+    """No kernel takes over so many times as long over a byte."""
     draw: int
     """Cost of one random number."""
     launch: int
     """Cost of any call."""
+    wide_flop: int = 1
+    """Cost of one FLOP in a type of four bytes or more."""
 
 
-_CPU = Rates(byte=10, draw=400, launch=1_000_000)
-_ACCELERATOR = Rates(byte=100, draw=100, launch=500_000_000)
+_CPU = Rates(byte=3, most_passes=24, draw=400, launch=1_000_000)
+# How many times as long as a sum these take over a byte, on the CPU.
+_PASSES = {
+    "max_pool": 24,
+    "avg_pool|batch_norm": 8,
+    "softmax|group_norm|upsample|gelu|erf|tanh|sigmoid|silu|exp": 4,
+    "norm|cat": 2,
+}
+
+# From the makers' data sheets: dense TFLOP/s in 16 bits, in TF32 and in float32, and TB/s.
+_CARDS = {
+    "B200": (2250, 1100, 75, 8.0),
+    "H200": (989, 495, 67, 4.8),
+    "H100": (989, 495, 67, 3.35),
+    "A100": (312, 156, 19.5, 2.0),
+    "L40S": (362, 183, 92, 0.86),
+    "L4": (121, 60, 30, 0.3),
+    "4090": (165, 83, 83, 1.0),
+    "V100": (125, 15.7, 15.7, 0.9),
+    "T4": (65, 8.1, 8.1, 0.32),
+}
+_USUAL_CARD = "A100"
+_LAUNCH_SECONDS = 5e-6
 
 
 def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
@@ -98,7 +127,24 @@ def flops_both_ways(
 
 
 def rates_on(device: torch.device) -> Rates:
-    return _CPU if device.type == "cpu" else _ACCELERATOR
+    if device.type == "cpu":
+        return _CPU
+    return rates_of_card(devices.name(device), devices.multiplies_in_tf32())
+
+
+@cache
+def rates_of_card(name: str, has_tf32: bool) -> Rates:
+    words = re.split(r"[ -]", name)
+    half, tf32, single, memory = _CARDS[next((c for c in _CARDS if c in words), _USUAL_CARD)]
+    byte = round(half / memory)
+    launch = round(half * 1e12 * _LAUNCH_SECONDS)
+    return Rates(byte, 2, byte, launch, round(half / (tf32 if has_tf32 else single)))
+
+
+@cache
+def passes(kind: str) -> int:
+    """By an operator's name, or a fused kernel's."""
+    return next((n for words, n in _PASSES.items() if re.search(f"[._+]({words})", kind)), 1)
 
 
 def cost(call: Call, call_flops: int, values: Sequence[Value], device: torch.device) -> int:
@@ -111,4 +157,6 @@ def cost(call: Call, call_flops: int, values: Sequence[Value], device: torch.dev
     moved = sum(min(ref.numel, ref.extent) * ref.dtype.itemsize for ref in (*call.refs, *written))
     is_custom = getattr(call.target, "namespace", "aten") != "aten"
     draws = written[0].numel if call.draw is not None and not is_custom else 0
-    return rates.launch + call_flops + rates.byte * moved + rates.draw * draws
+    flop = rates.wide_flop if written and written[0].dtype.itemsize >= 4 else 1
+    byte = rates.byte * min(passes(call.kind), rates.most_passes)
+    return rates.launch + flop * call_flops + byte * moved + rates.draw * draws

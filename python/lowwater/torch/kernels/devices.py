@@ -9,23 +9,51 @@ from pathlib import Path
 import psutil
 import torch
 
-_CUDA_BLOCK = 512
-_CUDA_UNSPLIT = 1 << 20
+from lowwater.torch import compat
+from lowwater.torch.kernels import caching
 
 
 def allocated_bytes(requested: int, device: torch.device) -> int:
     """The most that the allocator charges for a request."""
-    if device.type != "cuda":
-        return requested
-    rounded = -(-requested // _CUDA_BLOCK) * _CUDA_BLOCK
-    # A large cached block is given whole unless more than this much would be left over.
-    return rounded + (_CUDA_UNSPLIT if rounded > _CUDA_UNSPLIT else 0)
+    return caching.charged(requested) if device.type == "cuda" else requested
 
 
 def allocator_counters(device: torch.device) -> tuple[int, int]:
     """The bytes that are allocated on an accelerator, and all that ever were."""
-    counters = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    if not statistics:  # CUDA has not started.
+        return 0, 0
+    counters = statistics["allocated_bytes"]["all"]
     return counters["current"], counters["allocated"]
+
+
+def likely_card(device: torch.device) -> torch.device | None:
+    """The CUDA device that a step may use, if its inputs are on `device`."""
+    if device.type == "cuda":
+        return device
+    return torch.device("cuda") if torch.cuda.is_initialized() else None
+
+
+def start_libraries(device: torch.device) -> int:
+    """cuBLAS takes a workspace for each thread and stream at its first use, and keeps it.
+
+    Returns the bytes that this use took, on the caller's thread and on autograd's.
+    """
+    before = allocator_counters(device)[0]
+    with compat.without_dispatch_modes(), compat.without_saved_tensor_hooks(), torch.enable_grad():
+        square = torch.ones(8, 8, device=device, requires_grad=True)
+        torch.autograd.grad(torch.addmm(square[0], square, square @ square).sum(), square)
+    del square
+    return max(allocator_counters(device)[0] - before, 0)
+
+
+def name(device: torch.device) -> str:
+    """Fake tensors may be on a device that is not there."""
+    return torch.cuda.get_device_name(device) if torch.cuda.is_available() else ""
+
+
+def multiplies_in_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -53,6 +81,8 @@ def kernel_settings() -> Hashable:
         backends.cudnn.enabled,
         backends.cudnn.benchmark,
         backends.cudnn.deterministic,
+        backends.cudnn.fp32_precision,
+        multiplies_in_tf32(),
     )
 
 
@@ -74,8 +104,9 @@ def tracing_settings() -> Hashable:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        free, total = torch.cuda.mem_get_info(device)
+        cap = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+        return min(free + torch.cuda.memory_reserved(device), cap) - allocator_counters(device)[0]
     rooms = (psutil.virtual_memory().available, address_space_left(), _container_room())
     return min(room for room in rooms if room is not None)
 

@@ -17,6 +17,8 @@ class Limit:
         """The budget, if it does not depend on the graph."""
         self.granted = 0
         """The largest budget that a step has run under."""
+        self.library_bytes: int | None = None
+        """What a device's libraries took for good at the first step, which every step counts."""
         self.share = budget.amount / 100 if budget.kind == "percent" else 0.0
         self.is_automatic = budget.kind == "auto"
         self.is_least = budget.kind == "min"

@@ -19,6 +19,9 @@ Record = dict[str, Any]
 """An operator or a tensor, as a graph file has it."""
 
 
+_SCALARS_AT_ONCE = 8
+
+
 class Part(Enum):
     """How much of a trace is planned."""
 
@@ -138,7 +141,10 @@ class Lowered:
             ]
         if self.around.is_whole_step:
             outside = carried_bytes(self.trace, self.device) + self._returned_before()
-            tensors.append({"name": "carried", "bytes": outside + CALLERS_SCALARS})
+            scalars = max(
+                CALLERS_SCALARS, _SCALARS_AT_ONCE * devices.allocated_bytes(4, self.device)
+            )
+            tensors.append({"name": "carried", "bytes": outside + scalars})
             outputs = ["carried", *self.returned]
         return _core.Graph({"tensors": tensors, "ops": ops, "outputs": outputs})
 

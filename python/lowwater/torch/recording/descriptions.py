@@ -59,6 +59,8 @@ class Description:
     leaves_unwritten: bool = False
     is_staged: bool = False
     """A transport's thread copies its buffers, where we cannot count them."""
+    passes: int = 1
+    """How many times as long as a sum it takes over a byte."""
     gathers: bool = False
     """It may read only a small part of an operand."""
     may_widen: bool = False
@@ -97,6 +99,7 @@ def describe(op: Any) -> Description:
         is_random=is_random,
         leaves_unwritten=packet in _UNWRITTEN,
         is_staged=operators.is_staged(op),
+        passes=costs.passes(str(op)),
         gathers=packet in _GATHERING,
         may_widen=op in PRODUCTS or op is aten.convolution.default,
         may_widen_gradient=op in _WIDE_GRADIENTS,

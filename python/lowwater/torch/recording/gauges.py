@@ -8,21 +8,28 @@ from torch import Tensor
 
 from lowwater.torch import compat
 from lowwater.torch.kernels import devices
+from lowwater.torch.planning.limit import Limit
 from lowwater.torch.trace import leaves, map_leaves
+
+# Cached blocks that are a little too large, and whatever comes between two readings.
+_MARGIN_SHARE = 32
 
 
 class Gauge:
     """Gives the bytes that are live for a step, and all that the device has ever allocated."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, limit: Limit) -> None:
         self.device = device
+        self.margin = (limit.bytes or limit.granted) // _MARGIN_SHARE
+        """It is counted as live, and the step may use it up."""
+        self._added = self.margin + (limit.library_bytes or 0)
         self._outside, self._earlier = devices.allocator_counters(device)
         self._paused_at: tuple[int, int] | None = None
 
     def __call__(self) -> tuple[int, int]:
         live, total = self._paused_at or devices.allocator_counters(self.device)
         self._outside = min(self._outside, live)
-        return live - self._outside, total - self._earlier
+        return live - self._outside + self._added, total - self._earlier
 
     def pause(self) -> None:
         """What is allocated until `resume` is not the step's."""

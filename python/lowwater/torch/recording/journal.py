@@ -24,7 +24,7 @@ class Journal:
         self._generators.append((generator, generator.clone_state()))
 
     def watch(self, models: Iterable[nn.Module]) -> None:
-        """Assigning to a buffer, or to a weight's `data`, is no call that the recorder would see."""
+        """Assigning to a buffer, or to a weight's `data`, is no call that we would see."""
         for module in (module for model in models for module in model.modules()):
             weights, buffers = compat.own_state(module)
             self._buffers.append((buffers, dict(buffers)))

@@ -14,6 +14,7 @@ from torch import nn
 from lowwater import _core
 from lowwater.errors import BudgetError, CaptureError
 from lowwater.torch import compat
+from lowwater.torch.kernels import devices
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.recording import bindings, gauges, interception
@@ -47,11 +48,15 @@ class Scope:
 
     def __init__(self, courses: Courses, models: Sequence[nn.Module], device: torch.device) -> None:
         _connect()
+        if courses.limit.library_bytes is None and (card := devices.likely_card(device)):
+            courses.limit.library_bytes = devices.start_libraries(card)
         # Until gradients and optimizer state exist, nobody knows how much memory is spare.
         account = _core.Account(returns_pages=not courses.recent)
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
         self.step = Step(self._context, device)
+        self.traced_refusal: BudgetError | None = None
+        """If the recorder refuses the step too, the one that asks for less is raised."""
         self._is_pushed = self._is_cancelled = self._has_hooks = self._has_run_backward = False
 
     def open(self, input_bytes: int | None = None) -> None:
@@ -82,7 +87,13 @@ class Scope:
                 step.is_recording = False
                 step.close()
         except RuntimeError as failure:
-            error = failure
+            error, traced = failure, self.traced_refusal
+            if (
+                traced
+                and isinstance(failure, BudgetError)
+                and traced.least_bytes < failure.least_bytes
+            ):
+                raise traced from None
             raise
         finally:
             self.step.stop_counting()

@@ -102,7 +102,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         context = self._context
         if context.gauge is None:
             self._account.count_only_readings()
-            context.gauge = gauges.Gauge(main_device([device]))
+            context.gauge = gauges.Gauge(main_device([device]), context.courses.limit)
         self.decisions.device = main_device([device, context.gauge.device])
         self.set_device(None if device == CPU else device, context.gauge, costs.rates_on(device))
         if self._journal is not None:
@@ -205,7 +205,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self.leave_backward()
         if self.saved == self.slicer.outliving:
             _waiting.discard(self)
-        self.decisions.conclude(self._tolerance)
+        gauge = self._context.gauge
+        self.decisions.conclude(self._tolerance + (gauge.margin if gauge else 0))
 
     def roll_back(self) -> None:
         if self._journal is not None:

@@ -1,6 +1,7 @@
 """Measures what a kernel allocates, by running it once for each distinct signature."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,12 +19,13 @@ from lowwater.torch import compat
 from lowwater.torch.kernels import devices, execution, operators
 from lowwater.torch.running import draws, source
 from lowwater.torch.running.heap import heap
-from lowwater.torch.trace import Call, Ref, Value, leaves
+from lowwater.torch.trace import CPU, Call, Ref, Value, leaves
 
 T = TypeVar("T")
 
 _SCALARS = 32
 """Bytes that a kernel may spend on wrapping its scalar arguments."""
+_PARTICULAR = re.compile("assert|attention|multinomial|embedding_bag|ctc|repeat_interleave")
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,15 @@ def aside(work: Callable[[], T]) -> T:
 
 
 def workspace_of(work: Callable[[], T], device: torch.device) -> tuple[int, T]:
-    """The most that `work` holds beyond what it leaves behind, and its result. Call it `aside`."""
+    """The most that `work` holds beyond what it leaves behind, and its result."""
+    if device != CPU:  # At worst all that it allocates is live at once.
+        (held, total), result = devices.allocator_counters(device), work()
+        live, allocated = devices.allocator_counters(device)
+        return allocated - total - (live - held), result
     results: list[T] = []
-    changes = compat.allocations(lambda: results.append(work()), device)
+    changes = compat.allocations(lambda: results.append(work()))
     levels = list(accumulate(changes, initial=0))
     return max(levels) - levels[-1], results[0]
-
-
-def peak_of(work: Callable[[], object], device: torch.device) -> int:
-    """The most that `work` holds. Call it `aside`."""
-    return max(accumulate(compat.allocations(work, device), initial=0))
 
 
 def usages(
@@ -105,7 +106,11 @@ def usages(
 
     if unseen:
         with progress("measuring kernels") as report:
-            aside(lambda: measure_all(report))
+            if device == CPU:
+                aside(lambda: measure_all(report))
+            else:  # The stream, cuBLAS's workspace and cuDNN's choices belong to the thread.
+                with torch.no_grad(), compat.without_autocast(), compat.without_dispatch_modes():
+                    measure_all(report)
         heap.trim()
     return [found[key] for key in keys]
 
@@ -138,8 +143,8 @@ def _measure_unless_implied(
         if all(size <= most for size, most in zip(sizes, larger, strict=True)):
             return Usage(workspace, traced)
     usage = _measure(call, values, real, device)
-    # A convolution picks its algorithm by size.
-    is_steady = call.kind.startswith("aten.") and "conv" not in call.kind
+    # A convolution picks its algorithm by size, and on a card so does a reduction.
+    is_steady = call.kind.startswith("aten.") and "conv" not in call.kind and device == CPU
     if is_steady and usage.workspace <= _SCALARS and usage.written == traced:
         known.append((sizes, usage.workspace))
     return usage
@@ -155,7 +160,7 @@ def _measure(
         return Usage(0, tuple(size + staged * operators.is_staged(call.target) for size in traced))
     selectors = operators.selectors(call.target, call.args, call.kwargs)
     # Zeros are valid indices; ones are valid divisors and probabilities.
-    for fill in (0, 1):
+    for fill in (0, 1) if device == CPU or _is_safe_on_a_card(call) else ():
         try:
             return _run_on_stand_ins(call, values, real, device, fill, selectors)
         except (RuntimeError, IndexError, ValueError):
@@ -163,6 +168,15 @@ def _measure(
     # It wants particular data, or more memory than there is: allow it a copy of everything.
     positions = sum(mask.numel * len(mask.shape) * torch.int64.itemsize for mask in selectors)
     return Usage(sum(traced) + sum(values[value].bytes for value in call.reads) + positions, traced)
+
+
+def _is_safe_on_a_card(call: Call) -> bool:
+    """A failed assertion there ends the process's CUDA, and a stand-in for a seed is no pointer."""
+    # Only the native allocator counts all that it has handed out.
+    is_seen = torch.cuda.is_available() and torch.cuda.get_allocator_backend() == "native"
+    return (
+        is_seen and call.kind.startswith(("aten.", "fused.")) and not _PARTICULAR.search(call.kind)
+    )
 
 
 def _run_on_stand_ins(

@@ -25,12 +25,11 @@ class Owner(Protocol):
         """Leave `invocation` with a program for the results in `used`, or raise."""
 
 
-def call(
-    invocation: Invocation, args: Sequence[Any], program: Program, used: Used, owner: Owner
-) -> list[Any]:
-    """Run the forward, and return what the graph returns."""
-    template, lowered = invocation.shape.template, program.lowered
-    invocation.program, invocation.used, invocation.held = program, used, lowered.around.held
+def call(invocation: Invocation, args: Sequence[Any], owner: Owner) -> list[Any]:
+    """Run the forward of the invocation's program, and return what the graph returns."""
+    assert invocation.program is not None
+    template, lowered = invocation.shape.template, invocation.program.lowered
+    invocation.held = lowered.around.held
     invocation.buckets = lowered.around.buckets
     buckets = invocation.buckets or tuple((position,) for position in reversed(template.receivers))
     results = staged.apply(Bridge(invocation, owner), args, buckets, lowered.device)
@@ -39,8 +38,6 @@ def call(
         torch.autograd.graph.increment_version(args[position])
     for position, result in template.updated.items():
         args[position].copy_(results[result])
-    for position, result in template.reassigned.items():
-        args[position].data = results[result]
     invocation.run.note_versions()
     torch.set_grad_enabled(template.leaves_grad_enabled)
 

@@ -17,8 +17,6 @@ from lowwater.torch import compat
 from lowwater.torch.compat import dynamo
 from lowwater.torch.tracing import region
 
-Entry = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
 _numbers = count()
 
 
@@ -39,8 +37,8 @@ def _structure(model: nn.Module) -> Hashable:
 
 
 @lru_cache(maxsize=32)
-def compiled(_kind: Hashable) -> Entry:
+def compiled(_kind: Hashable) -> dynamo.Compiled:
     compat.start_autograd()
     name = f"{region.ENTRY_NAME}_{next(_numbers)}"
     code = enter.__code__.replace(co_name=name, co_qualname=name)
-    return dynamo.compiled(FunctionType(code, globals()), region.backend)
+    return dynamo.Compiled(FunctionType(code, globals()), region.backend)

@@ -48,7 +48,8 @@ class Pieces:
         scope.step.decisions.can_rehearse = False
         if program.lowered.trace.is_split:
             scope.step.slicer.note_slices()
-        return bridge.call(invocation, args, program, used, self)
+        invocation.program, invocation.used = program, used
+        return bridge.call(invocation, args, self)
 
     def before_backward(self, invocation: Invocation, used: Used) -> None:
         if invocation.program is None or used != invocation.used:

@@ -9,10 +9,11 @@ from cachetools import LRUCache
 
 from lowwater import _core
 from lowwater.torch.planning.lowered import Lowered
-from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, search
+from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.rewriting import fusing, splitting
 from lowwater.torch.trace import Trace
+from lowwater.torch.tracing.stored import search
 
 T = TypeVar("T")
 

@@ -127,9 +127,8 @@ class _Writer:
         self._free(step)
         self._unnoted += step.allocates
         if self._unnoted >= _BYTES_BETWEEN_NOTES and self._lowered.device == CPU:
-            source.line(
-                f"{source.use(heap, 'the heap')}.note({self._unnoted}, {step.leaves}, {self._most_bytes})"
-            )
+            figures = self._unnoted, step.leaves, self._most_bytes
+            source.line(f"{source.use(heap, 'the heap')}.note{figures}")
             self._unnoted = 0
 
     def _free(self, step: Step) -> None:

@@ -17,7 +17,7 @@ from lowwater.torch.planning.lowered import Lowered, Part, Surroundings, largest
 from lowwater.torch.planning.search import checkpoints_of
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.trace import Trace
-from lowwater.torch.tracing import bridge, buckets, planner
+from lowwater.torch.tracing import buckets, planner
 from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.tracing.invocation import Invocation
 from lowwater.torch.tracing.planner import Planner
@@ -41,7 +41,8 @@ class WholeSteps:
     def plan(self) -> Plan | None:
         return self._latest
 
-    def call(self, invocation: Invocation, args: Sequence[Any]) -> list[Any]:
+    def prepare(self, invocation: Invocation, args: Sequence[Any]) -> None:
+        """Give `invocation` a program, or raise `BudgetError`."""
         shape = invocation.shape
         used = self._used.get(shape.template.results_kind, shape.template.likely_used)
         trace = shape.trace(used)
@@ -51,8 +52,8 @@ class WholeSteps:
         # A hook may communicate, and a bucket would leave its order to chance.
         is_hooked = any(compat.has_hooks(args[position]) for position in shape.template.receivers)
         around = Surroundings(True, trace.saved_outputs, invocation.non_leaves)
-        program = self._program(invocation, used, Part.WHOLE, around, may_join=not is_hooked)
-        return bridge.call(invocation, args, program, used, self)
+        invocation.program = self._program(invocation, used, Part.WHOLE, around, not is_hooked)
+        invocation.used = used
 
     def before_backward(self, invocation: Invocation, used: Used) -> None:
         if invocation.program is not None:

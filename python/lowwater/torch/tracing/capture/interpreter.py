@@ -3,11 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from lowwater.torch import compat
 from lowwater.torch.tracing.capture import origins
-from lowwater.torch.tracing.capture.recorder import Recorder
+from lowwater.torch.tracing.capture.recorder import Recorder, UntraceableError
 
 
 class Interpreter(fx.Interpreter):
@@ -49,9 +50,21 @@ class Interpreter(fx.Interpreter):
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target == "item" and not isinstance(args[0], Tensor):
             return args[0]  # A float that `Region` has unwrapped.
+        _refuse_offsets(target, args, kwargs)
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if compat.is_inlined_wrapper(target):
             return Interpreter(args[0], self.recorder).run(*args[1:])
-        return super().call_function(target, args, kwargs)
+        _refuse_offsets(getattr(target, "__name__", ""), args, kwargs)
+        result = super().call_function(target, args, kwargs)
+        if target is torch.nn.functional.one_hot:  # On fake tensors it checks nothing.
+            compat.assert_later((result.sum(-1) == 1).all(), "one_hot: a class is out of range")
+        return result
+
+
+def _refuse_offsets(name: str, args: Any, kwargs: Any) -> None:
+    """A traced input begins where its storage does, and the real one may not."""
+    has_offset = len(args) > 3 or "storage_offset" in kwargs
+    if name == "storage_offset" or (name.startswith("as_strided") and has_offset):
+        raise UntraceableError("it depends on where a tensor lies in its storage")

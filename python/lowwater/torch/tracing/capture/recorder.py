@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from lowwater.torch.kernels import execution, operators
 from lowwater.torch.trace import Call, Origin, Ref, Value, leaves, map_leaves
 from lowwater.torch.tracing.capture.symbols import Symbols
 
-_ASSIGNS_DATA = "aten::shallow_copy_data_"  # Moves no element: later calls see the other storage.
+_ASSIGNS_DATA = "aten::shallow_copy_data_"
 _RESHAPES_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
 # Each leaves its backward a buffer whose size only the real kernel knows.
 _FUSED_RNNS = (aten.mkldnn_rnn_layer, aten._cudnn_rnn, aten.miopen_rnn)
@@ -90,16 +89,12 @@ class Recorder(compat.TorchDispatchMode):
             return NotImplemented  # The subclass calls back with its inner tensors.
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
-        if func.name() == _ASSIGNS_DATA:
-            # A hit in fake mode's cache would skip the assignment.
-            with patch.object(self.fake_mode, "cache_enabled", False):
-                return func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             # Fake mode remembers a literal's value only if it sees this very call.
             result = func(*args)
             self._record(aten.clone.default, (self.ref(self.constant(args[0])),), {}, result, [])
             return result
-        if func.overloadpacket in _RESHAPES_STORAGE:
+        if func.overloadpacket in _RESHAPES_STORAGE or func.name() == _ASSIGNS_DATA:
             raise UntraceableError(f"{func} changes a tensor's storage")
         if func.overloadpacket in _FUSED_RNNS:
             raise UntraceableError(f"{func} keeps a buffer of unknown size")

@@ -82,8 +82,6 @@ class Template:
         self.results: list[Result] = []
         self.updated: dict[int, int] = {}
         """The result that replaces each argument that the graph changes under autograd."""
-        self.reassigned: dict[int, int] = {}
-        """The result that becomes each argument's `data`."""
         with self._tracing():
             fakes = self._fake_arguments(args, examples)
             self._trace_forward(graph, args, fakes)
@@ -178,7 +176,8 @@ class Template:
         tensors = {position: fakes[position] for position in self._input_values}
         before = {p: (t.grad_fn, compat.version(t), self._refs(t)) for p, t in tensors.items()}
         geometries = {p: (t.shape, t.stride()) for p, t in tensors.items()}
-        originals = {p: t.detach() for p, t in tensors.items()}
+        storages = {p: _storages(t) for p, t in tensors.items()}
+        self._inputs = list(tensors.values())
         with recorder:
             returned = Interpreter(graph, recorder).run(*fakes)
         self.leaves_grad_enabled = torch.is_grad_enabled()
@@ -190,9 +189,8 @@ class Template:
         snapshots, write_backs = set(), []
         for position, tensor in tensors.items():
             grad_fn, _, old_refs = before[position]
-            if _storages(tensor) != _storages(originals[position]):
-                self.reassigned[position] = self._result(tensor.detach())
-                tensor = originals[position]
+            if _storages(tensor) != storages[position]:
+                raise UntraceableError("it assigns to an input's data")
             if not self.symbols.are_same(geometries[position], (tensor.shape, tensor.stride())):
                 raise UntraceableError("it changes the shape of an input in place")
             if tensors[position].grad_fn is not grad_fn:
@@ -255,6 +253,7 @@ class Template:
         values = [recorder.declare(p) for t in tangents.values() for p in subclasses.unwrap(t)]
         order = self.receivers[::-1]
         found: dict[int, Tensor] = {}
+        inputs_before = [*map(self._refs, self._inputs)]
         if used and order:
             with recorder:
                 gradients = torch.autograd.grad(
@@ -265,6 +264,8 @@ class Template:
                     allow_unused=True,
                 )
             found = {p: g for p, g in zip(order, gradients, strict=True) if g is not None}
+        if inputs_before != [*map(self._refs, self._inputs)]:
+            raise UntraceableError("its backward changes an input")
         handed = tuple(
             Gradient(p, tuple(map(recorder.read, subclasses.unwrap(g))), self._input_values[p])
             for p, g in found.items()
