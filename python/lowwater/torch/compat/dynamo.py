@@ -14,6 +14,7 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -85,9 +86,11 @@ class Compiled:
             try:
                 result = callback(frame, *args)
             except TorchDynamoException as error:
-                if frame.f_code is not self._code:
-                    raise
-                raise UnreadableError from error
+                if frame.f_code is self._code:
+                    raise UnreadableError from error
+                # It runs as in eager, which raises the user's own error if there is one.
+                strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+                return ConvertFrameReturn(frame_exec_strategy=strategy)
         self.compilations += result.guarded_code is not None
         return result
 
@@ -99,7 +102,7 @@ def would_misread() -> bool:
     return bool(is_dual or module._has_any_global_hook() or compat.is_under_functorch())
 
 
-def hooks_and_weights(model: torch.nn.Module) -> tuple[int, list[torch.Tensor]]:
+def hooks_and_weights(model: torch.nn.Module) -> tuple[int, list[torch.nn.Parameter]]:
     """How many hooks its modules have, and their weights. Every call asks, so it names nothing."""
     hooks, weights, modules = 0, [], {id(model): model}
     pending = [model]

@@ -154,7 +154,7 @@ def selectors(target: object, args: Sequence[Any], kwargs: dict[str, Any]) -> li
 
 def returns_a_tensor(target: object) -> bool:
     """Whether it is known to return one, and not a list or a tuple."""
-    returns = compat.schema(target).returns if isinstance(target, OpOverload) else ()
+    returns = compat.schema(target).returns if isinstance(target, OpOverload) else []
     return len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
 
 

@@ -54,7 +54,7 @@ def prepare(saved: _core.Saved, tensor: Tensor) -> None:
         alive, handle = weakref.ref(mode), node.register_hook(partial(_core.untraced, end))
 
 
-def rehearse(node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+def rehearse(node: Node, inputs: Sequence[Tensor | None]) -> list[Any]:
     """Run `node` as the engine would."""
     _thread.rehearsed, modes, is_overwriting = node, compat.mode_count(), False
     try:

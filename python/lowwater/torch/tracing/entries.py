@@ -33,7 +33,7 @@ def kind_of(step: Callable[..., Any], args: Sequence[Any]) -> Hashable:
 
 def _structure(model: nn.Module) -> Hashable:
     hooks, weights = dynamo.hooks_and_weights(model)
-    return type(model), hooks, *(is_lazy(weight) or weight.shape for weight in weights)
+    return type(model), hooks, tuple(is_lazy(weight) or weight.shape for weight in weights)
 
 
 @lru_cache(maxsize=32)

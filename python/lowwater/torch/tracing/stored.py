@@ -23,7 +23,8 @@ def search(graph: _core.Graph, **options: Any) -> "_core.Planned":
         budget, peak = options.get("budget"), _core.check(graph, schedule)
         fits = budget is None or peak <= budget
         outcome = _core.plan(graph, budget=max(budget or 0, peak), known=schedule, reuse=True)
-        return outcome | {"fits": fits, "proved": bool(proved)}
+        outcome["fits"], outcome["proved"] = fits, bool(proved)
+        return outcome
     outcome = searching.search(graph, **options)
     with suppress(OSError):  # The step runs as well without it.
         path.parent.mkdir(parents=True, exist_ok=True)
