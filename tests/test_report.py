@@ -151,7 +151,9 @@ def test_steps_that_are_not_one_plain_graph(browser, loss, budget, tmp_path):
     with opened(browser, path) as page:
         assert_shows_plan(page, plan)
         assert page.locator(".note").count() == plan.split == (loss is with_wide_logits)
-        if not plan.split:  # Otherwise the page has only the step in slices to draw.
+        if plan.split:
+            assert "curve shows the step in slices" in page.inner_text(".note")
+        else:
             assert_data_agrees(page, plan.peak_bytes, plan.plain_peak_bytes)
 
 

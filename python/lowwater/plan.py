@@ -126,8 +126,13 @@ class Plan:
         With `sweep`, the page also draws what each budget costs.
         """
         curve = [astuple(point) for point in self.sweep()] if sweep else []
-        slices = [f"{_IN_SLICES.capitalize()}, and the peak may lie below the floor."]
-        page = _core.report(self, curve, [*self.notes, *slices * self.split])
+        slices = f"{_IN_SLICES.capitalize()}, and the peak may lie below the floor."
+        if self.unplanned is self.graph:
+            slices += (
+                " The “Before” curve shows the step in slices with nothing recomputed,"
+                " so it need not reach “Peak before”, which is without slices."
+            )
+        page = _core.report(self, curve, [*self.notes, *[slices] * self.split])
         if path is None:
             return Report(page)
         _core.write_file(path, page)

@@ -6,6 +6,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+/// The longest list in a summary. The JSON has everything.
+const MOST_LISTED: usize = 12;
+
 /// The result of a subcommand that understood its input.
 #[derive(Clone, Default)]
 pub struct Answer {
@@ -21,6 +24,11 @@ impl Answer {
     /// Adds an indented line of the summary, aligned with its neighbours.
     pub fn row(&mut self, label: &str, value: impl Display) {
         self.lines.push(format!("  {label:<12}{value}"));
+    }
+
+    /// Adds the first few of `items`, beneath the last row.
+    pub fn list(&mut self, items: impl IntoIterator<Item = impl Display>) {
+        self.lines.extend(first_few(items).iter().map(|item| format!("    {item}")));
     }
 
     /// Sets a field of the JSON object.
@@ -52,6 +60,19 @@ pub fn fields_of(value: impl serde::Serialize) -> serde_json::Map<String, Value>
 /// One object with the fields of both.
 pub fn merged(value: impl serde::Serialize, more: Value) -> Value {
     fields_of(value).into_iter().chain(fields_of(more)).collect()
+}
+
+/// The start of a list, and then how many more there are.
+pub fn first_few(items: impl IntoIterator<Item = impl Display>) -> Vec<String> {
+    let mut items = items.into_iter();
+    let mut shown = Vec::from_iter(items.by_ref().take(MOST_LISTED).map(|item| item.to_string()));
+    shown.extend(Some(items.count()).filter(|&more| more > 0).map(|it| format!("and {it} more")));
+    shown
+}
+
+/// The same on one line, with long names cut short.
+pub fn in_a_line(names: impl IntoIterator<Item = impl Display>) -> String {
+    first_few(names.into_iter().map(|name| format!("{name:.40}"))).join(", ")
 }
 
 /// Writes a share such as 0.125 as `12.50%`.
@@ -102,13 +123,6 @@ fn complain(message: &str) {
 
 /// Names come from files, and must not steer the terminal. The escapes are also valid JSON.
 fn printable(line: &str) -> String {
-    let mut text = String::with_capacity(line.len());
-    for character in line.chars() {
-        if character.is_control() {
-            text.push_str(&format!("\\u{:04x}", u32::from(character)));
-        } else {
-            text.push(character);
-        }
-    }
-    text
+    let show = |c: char| if c.is_control() { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    if line.contains(char::is_control) { line.chars().map(show).collect() } else { line.into() }
 }

@@ -1,13 +1,10 @@
 //! Reads the files named on the command line.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use lowwater::format;
-use lowwater::graph::Graph;
-use lowwater::plan::Plan;
-use lowwater::segment::BackendSpec;
 use lowwater_flight::Dump;
 
 use crate::answer::BadInput;
@@ -17,19 +14,12 @@ const MAX_TEXT_GIB: u64 = 4;
 /// A FlatBuffer's offsets reach no further.
 const MAX_TFLITE_GIB: u64 = 2;
 
-/// Reads a graph file.
-pub fn read_graph(path: &Path) -> Result<Graph, BadInput> {
-    format::graph_from_json(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
-}
-
-/// Reads a plan, without checking it.
-pub fn read_plan(path: &Path) -> Result<Plan, BadInput> {
-    format::plan_from_json(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
-}
-
-/// Reads a file of back ends.
-pub fn read_backends(path: &Path) -> Result<Vec<BackendSpec>, BadInput> {
-    format::backends_from_toml(&read_text(path)?).map_err(|error| BadInput::in_file(path, error))
+/// Reads JSON or TOML, which must be Unicode.
+pub fn read_with<T, E: Display>(
+    path: &Path,
+    parse: fn(&str) -> Result<T, E>,
+) -> Result<T, BadInput> {
+    parse(&unicode(path, &read_bytes(path)?)?).map_err(|error| BadInput::in_file(path, error))
 }
 
 /// Reads a TFLite file, without parsing it.
@@ -64,11 +54,6 @@ pub fn read_dump(path: &Path) -> Result<Dump, BadInput> {
 /// Reads a file that may be as large as a text file.
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>, BadInput> {
     read_within(path, MAX_TEXT_GIB).map_err(|error| BadInput::in_file(path, error))
-}
-
-/// Reads JSON or TOML, which must be Unicode.
-pub fn read_text(path: &Path) -> Result<String, BadInput> {
-    unicode(path, &read_bytes(path)?)
 }
 
 fn unicode(path: &Path, bytes: &[u8]) -> Result<String, BadInput> {

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use lowwater::format::graph_from_json;
 use lowwater::graph::{Graph, GraphSpec};
 use lowwater::job::{self, Bounded, Rank};
 use lowwater_onnx::{Dims, Lowering, OnnxError};
 use lowwater_tflite::Kernels;
 
 use crate::answer::BadInput;
-use crate::input::{read_graph, read_tflite};
+use crate::input::{read_tflite, read_with};
 
 const OTHER_NAMES: &str = " (any name but .onnx or .tflite is read as a graph file)";
 
@@ -140,16 +141,15 @@ impl ModelOptions {
                 let viewless = Lowering { views: false, ..Lowering::default() };
                 let graph = to_segment.then(|| model.to_graph(viewless)).transpose();
                 without_views = graph.map_err(|error| BadInput::in_file(path, error))?;
-                (
-                    self.lower(&model).map_err(|error| BadInput::in_file(path, error))?,
-                    Bounded::Arena,
-                )
+                let spec = self.lower(&model).map_err(|error| BadInput::in_file(path, error))?;
+                (spec, Bounded::Arena)
             }
             Some("tflite") => (self.read_tflite(path)?, Bounded::Arena),
             _ => {
                 let may_be_another_kind = extension != "json" && path.is_file();
                 let hint = if may_be_another_kind { OTHER_NAMES } else { "" };
-                let graph = read_graph(path).map_err(|BadInput(cause)| BadInput(cause + hint))?;
+                let graph = read_with(path, graph_from_json);
+                let graph = graph.map_err(|BadInput(cause)| BadInput(cause + hint))?;
                 let bounded = Rank::new(&graph).bounded;
                 if !self.keep_inputs {
                     return Ok(Model { graph, bounded, without_views, files });

@@ -1,5 +1,7 @@
 //! A progress bar that appears only on a terminal, and only for work that is slow.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -7,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use lowwater::Limits;
 
 const QUIET_TIME: Duration = Duration::from_secs(1);
-const STEPS: u64 = 1000;
+const TICKS: u64 = 1000;
 
 /// Runs `work` within `limits`, with a bar for the progress that it reports.
 pub fn with_bar<T>(label: &'static str, limits: Limits, work: impl FnOnce(Limits) -> T) -> T {
@@ -36,18 +38,44 @@ impl Progress {
     /// Notes that `share` of the work, from 0 to 1, is done. Any thread may call it.
     pub fn report(&self, share: f64) {
         if self.started.elapsed() >= QUIET_TIME {
-            self.bar.get_or_init(|| self.new_bar()).set_position((share * STEPS as f64) as u64);
+            self.bar.get_or_init(|| self.new_bar()).set_position((share * TICKS as f64) as u64);
         }
     }
 
     fn new_bar(&self) -> ProgressBar {
         let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent}%");
-        ProgressBar::new(STEPS).with_prefix(self.label).with_style(style.expect("a fixed template"))
+        ProgressBar::new(TICKS).with_prefix(self.label).with_style(style.expect("a fixed template"))
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
         self.bar.get().inspect(|bar| bar.finish_and_clear());
+    }
+}
+
+/// A file that shows how much of it has been read. A pipe has no size, and shows nothing.
+pub struct Watched {
+    file: File,
+    size: u64,
+    done: u64,
+    progress: Progress,
+}
+
+impl Watched {
+    pub fn new(file: File) -> Self {
+        let size = file.metadata().map_or(0, |metadata| metadata.len());
+        Self { file, size, done: 0, progress: Progress::new("reading") }
+    }
+}
+
+impl Read for Watched {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read(buffer)?;
+        self.done += count as u64;
+        if self.done <= self.size {
+            self.progress.report(self.done as f64 / self.size as f64);
+        }
+        Ok(count)
     }
 }

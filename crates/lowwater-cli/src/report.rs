@@ -1,6 +1,5 @@
 //! `--report`: the page that `plan` and `check` write.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use lowwater::graph::Graph;
@@ -13,15 +12,12 @@ use crate::output_file::OutputFile;
 
 /// The model at `path`, as a page shows it.
 pub fn rank<'a>(path: &Path, graph: &'a Graph, plan: &'a RankPlan, bounded: Bounded) -> Rank<'a> {
-    // A training step has two phases. A deployed model uses them only to order its effects.
-    let phases: BTreeSet<_> = graph.ops().iter().map(|op| op.phase).collect();
-    let is_training = phases.len() == 2 && bounded == Bounded::Peak;
-    Rank {
-        is_for_arena: bounded == Bounded::Arena && plan.arena_bytes.is_some(),
-        backward_phase: phases.last().copied().filter(|_| is_training),
-        // A page gets passed on, and its reader has no use for the writer's folders.
-        ..Rank::new(path.file_name().unwrap_or_default().to_string_lossy(), graph, plan)
-    }
+    Rank::new(name(path), graph, plan).bounded(bounded)
+}
+
+/// A page gets passed on, and its reader has no use for the writer's folders.
+pub fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 pub fn write(output: &OutputFile, ranks: Vec<Rank>, curve: &[Point]) -> Result<(), BadInput> {

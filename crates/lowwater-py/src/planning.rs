@@ -105,15 +105,7 @@ pub fn plan<'py>(
     effort: f64,
     progress: Option<Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let strategy = match strategy {
-        "search" => Strategy::Search,
-        "checkpoints" => Strategy::Checkpoints,
-        other => {
-            return Err(bad_input(format!(
-                "the strategy must be \"search\" or \"checkpoints\", but is {other:?}"
-            )));
-        }
-    };
+    let strategy: Strategy = strategy.parse().map_err(bad_input)?;
     let goal = goal(budget, percent, least)?;
     let graph = &*graph.0;
     let known = known.and_then(|indices| op_ids(graph, &indices).ok());

@@ -33,7 +33,7 @@ pub fn sweep(
 
 /// The attributes of a `lowwater.Plan` that its page shows.
 #[derive(FromPyObject)]
-pub struct Step {
+pub struct ShownPlan {
     graph: Py<Graph>,
     plan_json: String,
     unplanned: Py<Graph>,
@@ -48,20 +48,25 @@ pub struct Step {
 
 /// The HTML page of a plan.
 #[pyfunction]
-pub fn report(py: Python, step: Step, curve: Vec<Row>, notes: Vec<String>) -> PyResult<String> {
-    let (graph, unplanned) = (&*step.graph.get().0, &*step.unplanned.get().0);
-    let plan = format::plan_from_json(&step.plan_json).map_err(bad_input)?;
+pub fn report(
+    py: Python,
+    shown: ShownPlan,
+    curve: Vec<Row>,
+    notes: Vec<String>,
+) -> PyResult<String> {
+    let (graph, unplanned) = (&*shown.graph.get().0, &*shown.unplanned.get().0);
+    let plan = format::plan_from_json(&shown.plan_json).map_err(bad_input)?;
     let figures = Figures {
-        peak_bytes: step.peak_bytes,
-        plain_peak_bytes: step.plain_peak_bytes,
-        floor_bytes: step.floor_bytes,
-        added_cost: step.extra_cost,
-        added_flops: step.extra_flops,
+        peak_bytes: shown.peak_bytes,
+        plain_peak_bytes: shown.plain_peak_bytes,
+        floor_bytes: shown.floor_bytes,
+        added_cost: shown.extra_cost,
+        added_flops: shown.extra_flops,
     };
     let ranks = plan.ranks.iter().map(|plan| Rank {
         unplanned,
-        budget_bytes: step.budget_bytes.try_into().ok(),
-        backward_phase: Some(step.backward_phase),
+        budget_bytes: shown.budget_bytes.try_into().ok(),
+        backward_phase: Some(shown.backward_phase),
         figures: Some(figures),
         ..Rank::new("A training step", graph, plan)
     });

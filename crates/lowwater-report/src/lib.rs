@@ -23,10 +23,13 @@ mod modules;
 mod timeline;
 mod view;
 
-use lowwater::Point;
+use std::collections::BTreeSet;
+
 use lowwater::check::CheckError;
 use lowwater::graph::Graph;
+use lowwater::job::PlannedRank;
 use lowwater::plan::RankPlan;
+use lowwater::{Bounded, Point};
 
 /// All that a page shows.
 #[derive(Clone, Debug, Default)]
@@ -88,6 +91,25 @@ impl<'a> Rank<'a> {
             backward_phase: None,
             figures: None,
         }
+    }
+
+    /// The same, for a plan whose budget bounds `bounded`. If that is the peak, a graph of two
+    /// phases is shown as a training step. A deployed model has phases only to order its effects.
+    pub fn bounded(self, bounded: Bounded) -> Self {
+        let phases: BTreeSet<_> = self.graph.ops().iter().map(|op| op.phase).collect();
+        let is_training = phases.len() == 2 && bounded == Bounded::Peak;
+        Self {
+            is_for_arena: bounded == Bounded::Arena && self.plan.arena_bytes.is_some(),
+            backward_phase: phases.last().copied().filter(|_| is_training),
+            ..self
+        }
+    }
+
+    /// A rank of [`lowwater::job::plan`], even if it missed its budget. `None` if it has no plan.
+    pub fn planned(name: impl Into<String>, rank: &'a PlannedRank) -> Option<Self> {
+        let shown = Self::new(name, &rank.graph, rank.plan.as_ref()?).bounded(rank.bounded);
+        let missed_bytes = rank.verdict.as_ref().err().map(|miss| miss.budget_bytes);
+        Some(Self { budget_bytes: missed_bytes.or(shown.budget_bytes), ..shown })
     }
 }
 

@@ -92,16 +92,13 @@ impl Columns {
         Ok(columns)
     }
 
-    /// The cells of `row` that are only copied, by position. A column with no name gets one.
-    pub fn take_others(&mut self, row: &Row) -> Vec<(usize, String)> {
-        let mut cells = Vec::new();
-        for (position, cell) in row.cells().enumerate().filter(|(_, cell)| !cell.is_empty()) {
+    /// Names the columns with no name in which `row` holds something.
+    pub fn add_unnamed(&mut self, row: &Row) {
+        for (position, _) in row.cells().enumerate().filter(|(_, cell)| !cell.is_empty()) {
             if self.known.iter().flatten().all(|&(known, _)| known != position) {
                 self.others.entry(position).or_insert_with(|| format!("column {}", position + 1));
-                cells.push((position, cell.into()));
             }
         }
-        cells
     }
 
     /// The position and the name of `field`.

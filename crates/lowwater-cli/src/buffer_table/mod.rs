@@ -6,18 +6,17 @@ mod write;
 
 use lowwater::arena::Problem;
 
+use crate::table::Row;
 use columns::Columns;
 
 /// A problem, and what else its file held.
 pub struct BufferTable {
     pub problem: Problem,
-    /// The line of each buffer.
-    pub lines: Vec<usize>,
+    /// The row of each buffer.
+    pub rows: Vec<Row>,
     /// How many rows of text were above the header.
     pub title_rows: usize,
     columns: Columns,
-    /// For each buffer, its cells in the columns that mean nothing here, each with its position.
-    other_cells: Vec<Vec<(usize, String)>>,
 }
 
 impl BufferTable {

@@ -1,5 +1,6 @@
 //! From text to buffers.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use lowwater::arena::{Buffer, Gap, Pool, Problem};
@@ -7,7 +8,8 @@ use lowwater::arena::{Buffer, Gap, Pool, Problem};
 use super::BufferTable;
 use super::columns::{Columns, Field};
 use crate::table::{
-    MOST_TITLE_ROWS, Row, Table, ends_with_sums, is_total_label, parse_integer, parse_size, quoted,
+    DELIMITERS, MOST_TITLE_ROWS, Row, Rows, TOTAL, ends_with_sums, is_total_label, parse_integer,
+    quoted,
 };
 
 const MOST_BUFFERS: usize = 1_000_000;
@@ -16,36 +18,48 @@ const MOST_COLUMNS: usize = 1000;
 
 impl BufferTable {
     /// Reads the buffers for `pools`. The error names the line and the cause.
-    pub fn read(text: &str, pools: Vec<Pool>) -> Result<Self, String> {
-        let known_columns = |row: &Row| row.cells().filter_map(Field::named).count();
-        let rows = MOST_TITLE_ROWS + 1;
-        let mut table = Table::open(text, known_columns)?.ok_or(format!(
-            "its first {rows} rows have no header that names the columns id, lower, upper and size"
-        ))?;
-        if table.header.cells().skip(MOST_COLUMNS).any(|name| !name.is_empty()) {
-            return Err(table.header.fault(format!("the limit is {MOST_COLUMNS} columns")));
+    pub fn read(text: &[u8], pools: Vec<Pool>) -> Result<Self, String> {
+        let (delimiter, title_rows, header) = find_header(text)?;
+        let mut unread = Rows::new(text, delimiter);
+        if let Some(row) = unread.by_ref().take(title_rows).find(Row::has_numbers) {
+            return Err(row.fault("this row of numbers is above the header"));
         }
-        let mut columns = Columns::new(&table.header)?;
-        let has_decimal_point = table.has_decimal_point();
-        let (mut buffers, mut lines, mut other_cells) = (Vec::new(), Vec::new(), Vec::new());
-        while let Some(row) = table.next_row()? {
-            if buffers.len() == MOST_BUFFERS {
+        if header.cells().skip(MOST_COLUMNS).any(|name| !name.is_empty()) {
+            return Err(header.fault(format!("the limit is {MOST_COLUMNS} columns")));
+        }
+        let width = header.width();
+        header.check_quotes(delimiter, width)?;
+        let mut columns = Columns::new(&header)?;
+        let (mut buffers, mut rows) = (Vec::new(), Vec::new());
+        for row in unread.skip(1) {
+            if rows.len() == MOST_BUFFERS {
                 return Err(row.fault(format!("the limit is {MOST_BUFFERS} buffers")));
             }
-            let cells = Cells { row: &row, columns: &columns, has_decimal_point };
+            row.check_shape(delimiter, 0..=width)?;
+            let cells = Cells { row: &row, columns: &columns, has_point: delimiter == b',' };
             buffers.push(cells.buffer(&pools)?);
-            lines.push(row.line);
-            other_cells.push(columns.take_others(&row));
+            columns.add_unnamed(&row);
+            rows.push(row);
         }
-        if let Some(line) = lines.last().filter(|_| ends_with_total(&buffers)) {
-            return Err(format!(
-                "line {line}: this row adds up the others; delete it, or move it up if it is a buffer"
-            ));
+        if let Some(row) = rows.last().filter(|_| ends_with_total(&buffers)) {
+            return Err(row.fault(TOTAL));
         }
         let problem = Problem { buffers, pools };
-        problem.check().map_err(|fault| format!("line {}: {fault}", lines[fault.buffer]))?;
-        Ok(Self { problem, lines, title_rows: table.title_rows, columns, other_cells })
+        problem.check().map_err(|fault| rows[fault.buffer].fault(fault))?;
+        Ok(Self { problem, rows, title_rows, columns })
     }
+}
+
+/// The earliest row that names the most known columns, after its delimiter and its position.
+fn find_header(text: &[u8]) -> Result<(u8, usize, Row), String> {
+    let most = MOST_TITLE_ROWS + 1;
+    let known = |row: &Row| row.cells().filter_map(Field::named).count();
+    let top = |delimiter| Rows::new(text, delimiter).take(most).enumerate();
+    let all = DELIMITERS.into_iter().flat_map(|it| top(it).map(move |(at, row)| (it, at, row)));
+    let best = all.max_by_key(|(_, at, row)| (known(row), Reverse(*at)));
+    best.filter(|(.., row)| known(row) > 0).ok_or(format!(
+        "its first {most} rows have no header that names the columns id, lower, upper and size"
+    ))
 }
 
 fn ends_with_total(buffers: &[Buffer]) -> bool {
@@ -60,7 +74,8 @@ fn ends_with_total(buffers: &[Buffer]) -> bool {
 struct Cells<'a> {
     row: &'a Row,
     columns: &'a Columns,
-    has_decimal_point: bool,
+    /// Where commas part the cells, they cannot be the decimal mark.
+    has_point: bool,
 }
 
 impl Cells<'_> {
@@ -73,7 +88,7 @@ impl Cells<'_> {
         Ok(Buffer {
             alignment: self.bytes(Field::Alignment)?.unwrap_or(1),
             offset: self.bytes(Field::Offset)?,
-            hint: self.integer(Field::Hint)?.and_then(|hint| hint.try_into().ok()),
+            hint: self.integer(Field::Hint, true)?.and_then(|hint| hint.try_into().ok()),
             gaps: self.text(Field::Gaps).split_whitespace().map(gap).collect::<Result<_, _>>()?,
             pool: self.pool(pools)?,
             ..Buffer::new(self.text(Field::Id), lifespan, size)
@@ -85,31 +100,25 @@ impl Cells<'_> {
     }
 
     fn fault(&self, field: Field, cause: &str) -> String {
-        let (name, text) =
-            (self.columns.find(field).map_or("", |(_, name)| name), self.text(field));
-        if text.is_empty() {
-            return self.row.fault(format!("{name} {cause}"));
+        let name = self.columns.find(field).map_or("", |(_, name)| name);
+        match self.text(field) {
+            "" => self.row.fault(format!("{name} {cause}")),
+            text => self.row.fault(format!("{name} {} {cause}", quoted(text))),
         }
-        self.row.fault(format!("{name} {} {cause}", quoted(text)))
     }
 
-    fn integer(&self, field: Field) -> Result<Option<i64>, String> {
+    fn integer(&self, field: Field, is_size: bool) -> Result<Option<i64>, String> {
         let text = Some(self.text(field)).filter(|text| !text.is_empty());
-        let parsed = text.map(|text| parse_integer(text, self.has_decimal_point));
+        let parsed = text.map(|text| parse_integer(text, is_size, self.has_point));
         parsed.transpose().map_err(|cause| self.fault(field, cause))
     }
 
     fn required(&self, field: Field) -> Result<i64, String> {
-        self.integer(field)?.ok_or_else(|| self.fault(field, "is empty"))
+        self.integer(field, false)?.ok_or_else(|| self.fault(field, "is empty"))
     }
 
     fn bytes(&self, field: Field) -> Result<Option<u64>, String> {
-        let text = self.text(field);
-        if text.ends_with('B') {
-            let size = parse_size(text, self.has_decimal_point);
-            return size.map(Some).map_err(|cause| self.fault(field, cause));
-        }
-        let count = self.integer(field)?.map(u64::try_from);
+        let count = self.integer(field, true)?.map(u64::try_from);
         count.transpose().map_err(|_| self.fault(field, "is negative"))
     }
 

@@ -6,7 +6,7 @@ use lowwater::arena::{Gap, Solution};
 
 use super::BufferTable;
 use super::columns::Field;
-use crate::table::TableWriter;
+use crate::table::as_text;
 
 impl BufferTable {
     /// Writes the rows in the order that they were read, with exclusive ends and with `offset` last.
@@ -18,17 +18,14 @@ impl BufferTable {
             _ => self.columns.find(field).is_some(),
         };
         let fields: Vec<_> = Field::ALL.into_iter().filter(is_written).collect();
-        let mut writer = TableWriter::new(out);
-        let names = fields.iter().map(|field| field.names()[0]);
-        writer.end_row(names.chain(self.other_columns()).chain([Field::Offset.names()[0]]))?;
-        for (index, others) in self.other_cells.iter().enumerate() {
-            let cell = |&field: &Field| self.cell(solution, index, field);
-            let mut filled = others.iter().cloned().peekable();
-            let others =
-                self.columns.others.keys().map(|&position| {
-                    filled.next_if(|&(at, _)| at == position).unwrap_or_default().1
-                });
-            writer.end_row(fields.iter().map(cell).chain(others).chain([cell(&Field::Offset)]))?;
+        let mut writer = csv::Writer::from_writer(out);
+        let names = fields.iter().map(|field| field.names()[0]).chain(self.other_columns());
+        writer.serialize((Vec::from_iter(names.map(as_text)), Field::Offset.names()[0]))?;
+        for (index, row) in self.rows.iter().enumerate() {
+            let own = Vec::from_iter(fields.iter().map(|&it| self.cell(solution, index, it)));
+            let others = self.columns.others.keys().map(|&position| row.cell(position));
+            let cells = own.iter().map(String::as_str).chain(others).map(as_text);
+            writer.serialize((Vec::from_iter(cells), solution.offsets[index]))?;
         }
         writer.flush()
     }

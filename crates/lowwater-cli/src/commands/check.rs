@@ -9,7 +9,7 @@ use lowwater::plan::RankPlan;
 use serde_json::json;
 
 use crate::answer::{Answer, BadInput, bytes, merged, percent};
-use crate::input::read_plan;
+use crate::input::read_with;
 use crate::models::{ModelOptions, job_fault};
 use crate::output_file::OutputFile;
 use crate::report;
@@ -32,7 +32,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let paths = &arguments.models;
     let models = arguments.reading.read_all(paths, false)?;
-    let plan = read_plan(&arguments.plan)?;
+    let plan = read_with(&arguments.plan, lowwater::format::plan_from_json)?;
     let inputs: Vec<_> =
         models.iter().flat_map(|model| &model.files).chain([&arguments.plan]).cloned().collect();
     let page =

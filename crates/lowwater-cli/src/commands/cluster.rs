@@ -4,13 +4,14 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use csv::StringRecord;
 use lowwater_cluster::{Clustering, INFINITE, MISSING, NOISE, Selection, Settings, hdbscan, plot};
 
 use super::points::PointArguments;
-use crate::answer::{Answer, BadInput, percent};
+use crate::answer::{Answer, BadInput, in_a_line, percent};
 use crate::flags::parse_count;
-use crate::point_file::{Coordinates, Ids, NotFinite, list};
-use crate::table::TableWriter;
+use crate::point_file::{Coordinates, NotFinite};
+use crate::table::as_text;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -31,7 +32,7 @@ pub struct Arguments {
     epsilon: f64,
     /// Choose the most stable clusters (excess of mass), or the finest.
     #[arg(long, alias = "cluster-selection-method", value_name = "eom|leaf")]
-    #[arg(default_value = "eom", value_parser = parse_selection)]
+    #[arg(default_value = "eom")]
     selection: Selection,
     /// Let all the points be one cluster, less its outliers.
     #[arg(long)]
@@ -49,14 +50,6 @@ fn parse_cluster_size(text: &str) -> Result<usize, &'static str> {
 
 fn parse_distance(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&value| value >= 0.0).ok_or("write a number, 0 or more, as in 0.5")
-}
-
-fn parse_selection(text: &str) -> Result<Selection, &'static str> {
-    match text.to_lowercase().as_str() {
-        "eom" => Ok(Selection::ExcessOfMass),
-        "leaf" => Ok(Selection::Leaf),
-        _ => Err("write eom or leaf"),
-    }
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
@@ -95,7 +88,7 @@ fn describe(answer: &mut Answer, found: &Clustering) {
     if !sizes.is_empty() {
         let mut falling = sizes.clone();
         falling.sort_unstable_by(|a, b| b.cmp(a));
-        answer.row("sizes", list(&falling.iter().map(usize::to_string).collect::<Vec<_>>()));
+        answer.row("sizes", in_a_line(falling));
     }
     answer.field("clusters", sizes.len());
     answer.field("sizes", sizes);
@@ -109,16 +102,15 @@ fn describe(answer: &mut Answer, found: &Clustering) {
     }
 }
 
-fn write_labels(out: impl Write, found: &Clustering, ids: Option<&Ids>) -> io::Result<()> {
-    let mut table = TableWriter::new(out);
+fn write_labels(out: impl Write, found: &Clustering, ids: Option<&StringRecord>) -> io::Result<()> {
+    let mut table = csv::Writer::from_writer(out);
     let names = ["row", "label", "probability", "outlier_score"];
-    table.end_row(names.into_iter().chain(ids.map(|_| "id")))?;
-    for (row, &label) in found.labels.iter().enumerate() {
-        table.integer(row)?;
-        table.integer(label)?;
-        table.real(found.probabilities[row])?;
-        table.real(found.outlier_scores[row])?;
-        table.end_row(ids.map(|ids| ids.get(row)))?;
+    table.write_record(names.into_iter().chain(ids.map(|_| "id")))?;
+    for (row, label) in found.labels.iter().enumerate() {
+        // NaN is an empty cell.
+        let scores = [found.probabilities[row], found.outlier_scores[row]];
+        let scores = scores.map(|score| Some(score).filter(|score| !score.is_nan()));
+        table.serialize((row, label, scores, ids.map(|ids| as_text(&ids[row])).as_slice()))?;
     }
     table.flush()
 }

@@ -5,12 +5,9 @@ use std::time::Duration;
 
 use lowwater_flight::explain;
 
-use crate::answer::{Answer, BadInput, fields_of};
+use crate::answer::{Answer, BadInput, fields_of, first_few};
 use crate::flags::parse_seconds;
 use crate::input::read_dump;
-
-/// The most waits, and the most causes, to print. The JSON has all of them.
-const MAX_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,10 +41,4 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     answer.refusals = first_few(finding.causes.iter().map(|cause| &cause.message));
     answer.fields = fields_of(&finding);
     Ok(answer)
-}
-
-fn first_few<'a>(lines: impl ExactSizeIterator<Item = &'a String>) -> Vec<String> {
-    let rest = lines.len().saturating_sub(MAX_SHOWN);
-    let ending = (rest > 0).then(|| format!("and {rest} more, which --json lists"));
-    lines.take(MAX_SHOWN).cloned().chain(ending).collect()
 }

@@ -10,7 +10,7 @@ use super::points::PointArguments;
 use crate::answer::{Answer, BadInput};
 use crate::flags::parse_count;
 use crate::point_file::{Coordinates, NotFinite, PointFile};
-use crate::table::TableWriter;
+use crate::table::as_text;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -56,13 +56,13 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
 }
 
 fn write_edges(out: impl Write, edges: &[Edge], file: &PointFile) -> io::Result<()> {
-    let (mut table, ids) = (TableWriter::new(out), &file.ids);
+    let (mut table, ids) = (csv::Writer::from_writer(out), file.ids.as_ref());
     let id_names = ids.iter().flat_map(|_| ["from_id", "to_id"]);
-    table.end_row(["from", "to", "weight"].into_iter().chain(id_names))?;
+    table.write_record(["from", "to", "weight"].into_iter().chain(id_names))?;
     for edge in edges {
-        edge.ends.iter().try_for_each(|&end| table.integer(file.row_of(end as usize)))?;
-        table.real(edge.weight)?;
-        table.end_row(ids.iter().flat_map(|ids| edge.ends.map(|end| ids.get(end as usize))))?;
+        let ends = edge.ends.map(|end| end as usize);
+        let ids = ids.map(|ids| ends.map(|end| as_text(&ids[end])));
+        table.serialize((ends.map(|end| file.row_of(end)), edge.weight, ids.as_slice()))?;
     }
     table.flush()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use lowwater::arena::{self, Aim, Misfit, Options, PackError, Pool, Solution, Stop};
 use lowwater::graph::MAX_POOLS;
 use lowwater::size;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::answer::{Answer, BadInput, bytes, counted, percent};
 use crate::buffer_table::BufferTable;
@@ -15,9 +15,6 @@ use crate::input::read_bytes;
 use crate::output_file::OutputFile;
 use crate::progress::with_bar;
 use crate::table::decode;
-
-/// The summary lists this many buffers of a witness. The JSON has them all.
-const LISTED_BUFFERS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,8 +25,7 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", value_parser = size::parse, allow_hyphen_values = true)]
     capacity: Option<u64>,
     /// A memory that the column pool may name. Give one for each, the fastest first.
-    #[arg(long = "pool", value_name = "NAME[=SIZE]", value_parser = parse_pool)]
-    #[arg(conflicts_with = "capacity")]
+    #[arg(long = "pool", value_name = "NAME[=SIZE]", conflicts_with = "capacity")]
     pools: Vec<Pool>,
     /// Go on to the lowest packing, even once the buffers fit.
     #[arg(long)]
@@ -47,15 +43,6 @@ pub struct Arguments {
     threads: Threads,
 }
 
-fn parse_pool(text: &str) -> Result<Pool, String> {
-    let (name, size) = text.split_once('=').map_or((text, None), |(name, size)| (name, Some(size)));
-    if name.trim().is_empty() {
-        return Err("a pool needs a name, as in sram=256KiB".into());
-    }
-    let capacity = size.map(size::parse).transpose().map_err(|error| error.to_string())?;
-    Ok(Pool { name: name.trim().into(), capacity })
-}
-
 fn parse_effort(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&effort| effort >= 0.0).ok_or("write a number, 0 or more, as in 0.1")
 }
@@ -64,7 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let path = &arguments.buffers;
     let reserve = |output| OutputFile::reserve(output, std::slice::from_ref(path));
     let output = arguments.output.as_deref().map(reserve).transpose()?;
-    let table = BufferTable::read(&decode(&read_bytes(path)?), arguments.pools()?)
+    let table = BufferTable::read(decode(&read_bytes(path)?).as_bytes(), arguments.pools()?)
         .map_err(|cause| BadInput::in_file(path, cause))?;
 
     let mut answer = Answer::default();
@@ -181,24 +168,16 @@ fn describe_misfit(answer: &mut Answer, table: &BufferTable, misfit: &Misfit) {
         answer
             .row("proof", format!("{} of the buffers do not fit even alone", misfit.witness.len()));
     }
-    let mut witness: Vec<Value> = Vec::new();
+    let (mut lines, mut witness) = (Vec::new(), Vec::new());
     for &index in &misfit.witness {
-        let (buffer, line) = (&table.problem.buffers[index], table.lines[index]);
+        let (buffer, line) = (&table.problem.buffers[index], table.rows[index].line);
         let (id, size, lower, upper) =
             (&buffer.name, buffer.size, buffer.lifespan.start, buffer.lifespan.end);
-        if witness.len() < LISTED_BUFFERS {
-            let pin = buffer.offset.map(|at| format!(", pinned at {at}")).unwrap_or_default();
-            answer
-                .lines
-                .push(format!("    line {line}: {id}, {size} bytes in [{lower}, {upper}){pin}"));
-        }
+        let pin = buffer.offset.map(|at| format!(", pinned at {at}")).unwrap_or_default();
+        lines.push(format!("line {line}: {id}, {size} bytes in [{lower}, {upper}){pin}"));
         witness.push(json!({"id": id, "line": line, "lower": lower, "upper": upper, "size": size}));
     }
-    if witness.len() > LISTED_BUFFERS {
-        answer
-            .lines
-            .push(format!("    and {} more, which --json lists", witness.len() - LISTED_BUFFERS));
-    }
+    answer.list(lines);
     answer.field("pool", table.problem.pools[misfit.pool].name.as_str());
     answer.field("capacity_bytes", misfit.capacity);
     answer.field("load_bytes", usage.load);

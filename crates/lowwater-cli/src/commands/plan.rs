@@ -9,19 +9,17 @@ use std::time::Duration;
 
 use lowwater::collectives::Fault;
 use lowwater::job::{self, Planned};
-use lowwater::{Goal, Options, Strategy, format};
+use lowwater::{Goal, Limits, Options, Strategy, format};
+use lowwater_report::Rank;
 use serde_json::{Value, json};
 
-use crate::answer::{Answer, BadInput, counted, merged};
+use crate::answer::{Answer, BadInput, counted, first_few, merged};
 use crate::flags::{Threads, parse_seconds};
-use crate::input::read_backends;
+use crate::input::read_with;
 use crate::models::{Model, ModelOptions, job_fault};
 use crate::output_file::OutputFile;
 use crate::progress::with_bar;
 use crate::report;
-
-/// The most faults to print. The JSON has all of them.
-const MAX_SHOWN_FAULTS: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -33,9 +31,9 @@ pub struct Arguments {
     /// For ONNX and TFLite it bounds the arena, and by default nothing is recomputed.
     #[arg(long, value_name = "SIZE|N%|min", allow_hyphen_values = true)]
     budget: Option<Goal>,
-    /// How to choose what is recomputed.
-    #[arg(long, value_enum, default_value = "search", ignore_case = true)]
-    strategy: StrategyName,
+    /// What is recomputed: the best that a search finds, or all but Feng and Huang's checkpoints.
+    #[arg(long, value_name = "search|checkpoints", default_value = "search")]
+    strategy: Strategy,
     /// Stop searching after this many seconds in all, and take the best plan so far.
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, allow_negative_numbers = true)]
     time_limit: Option<Duration>,
@@ -57,14 +55,6 @@ pub struct Arguments {
     reading: ModelOptions,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum StrategyName {
-    /// Search all orders and repeats, on the true peak.
-    Search,
-    /// Keep the optimal checkpoints of Feng and Huang.
-    Checkpoints,
-}
-
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let paths = &arguments.models;
     let models = arguments.reading.read_all(paths, arguments.backends.is_some())?;
@@ -74,48 +64,31 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         [arguments.output.as_deref(), arguments.report.as_deref()],
         &inputs,
     )?;
+    let read_backends = |path| read_with(path, format::backends_from_toml);
     let backends = arguments.backends.as_deref().map(read_backends).transpose()?;
     let ranks: Vec<_> = models.iter().map(Model::rank).collect();
-    let strategy = match arguments.strategy {
-        StrategyName::Search => Strategy::Search,
-        StrategyName::Checkpoints => Strategy::Checkpoints,
-    };
-    let options = Options { strategy, ..Options::new(arguments.budget.unwrap_or_default()) };
+    let goal = arguments.budget.unwrap_or_default();
+    let options = Options { strategy: arguments.strategy, ..Options::new(goal) };
     let limits = arguments.threads.limits(arguments.time_limit);
     let planned = with_bar("planning", limits, |limits| {
         job::plan(&ranks, &backends.unwrap_or_default(), &options.with_limits(limits))
     });
 
-    let mut answer = Answer::default();
-    let mut shown = None;
-    let mut points = Vec::new();
+    let (mut answer, mut shown, mut points) = (Answer::default(), None, Vec::new());
     match &planned {
         Ok(planned) => {
             describe(&mut answer, planned, paths);
-            let ranks = planned.ranks.iter().zip(&ranks);
             if arguments.sweep {
-                let graphs: Vec<_> =
-                    ranks.clone().map(|(it, as_given)| (&*it.graph, as_given.bounded)).collect();
-                points = with_bar("sweeping", limits, |limits| {
-                    lowwater::sweep(&graphs, 0..=u64::MAX, &options.with_limits(limits))
-                })
-                .map_err(|error| BadInput::in_file(&paths[0], error))?;
-                curve::describe(&mut answer, &points, graphs.len());
+                let sweep = |limits: Limits| planned.sweep(&options.with_limits(limits));
+                let swept = with_bar("sweeping", limits, sweep);
+                points = swept.map_err(|error| BadInput::in_file(&paths[0], error))?;
+                curve::describe(&mut answer, &points, paths.len());
             }
             if let Some((output, plan)) = output.zip(planned.plan().ok()) {
                 output.write(format::plan_to_json(&plan).as_bytes())?;
             }
-            let pages = ranks.zip(paths).map(|((rank, as_given), path)| {
-                let mut page =
-                    report::rank(path, &rank.graph, rank.plan.as_ref()?, as_given.bounded);
-                // A missed budget is in no plan.
-                rank.verdict
-                    .as_ref()
-                    .err()
-                    .inspect(|miss| page.budget_bytes = Some(miss.budget_bytes));
-                Some(page)
-            });
-            shown = pages.collect();
+            let named = paths.iter().map(|path| report::name(path)).zip(&planned.ranks);
+            shown = named.map(|(name, rank)| Rank::planned(name, rank)).collect();
         }
         Err(job::Error::Unsafe(faults)) => refuse(&mut answer, faults),
         Err(error) => return Err(job_fault(paths, error)),
@@ -170,10 +143,7 @@ fn describe(answer: &mut Answer, planned: &Planned, paths: &[PathBuf]) {
 }
 
 fn refuse(answer: &mut Answer, faults: &[Fault]) {
-    answer.refusals.extend(faults.iter().take(MAX_SHOWN_FAULTS).map(Fault::to_string));
-    if let Some(more @ 1..) = faults.len().checked_sub(MAX_SHOWN_FAULTS) {
-        answer.refusals.push(format!("and faults in {more} more keys"));
-    }
+    answer.refusals = first_few(faults);
     let entries = faults.iter().map(|fault| merged(fault, json!({"keys": fault.keys()})));
     answer.field("faults", entries.collect::<Value>());
 }

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use lowwater_cluster::plot::Drawing;
 use lowwater_cluster::{Device, Error, Metric, Options};
 
-use crate::answer::{Answer, BadInput, counted};
+use crate::answer::{Answer, BadInput, counted, in_a_line};
 use crate::flags::Threads;
 use crate::output_file::OutputFile;
-use crate::point_file::{NotFinite, PointFile, ReadOptions, list};
+use crate::point_file::{NotFinite, PointFile, ReadOptions};
 use crate::progress::Progress;
 
 #[derive(clap::Args)]
@@ -70,9 +70,9 @@ impl PointArguments {
             answer
                 .row("empty rows", format!("{}, which keep their numbers", file.empty_rows.len()));
         }
-        answer.row("columns", list(&file.columns));
+        answer.row("columns", in_a_line(&file.columns));
         if !file.left_out.is_empty() {
-            answer.row("left out", list(&file.left_out));
+            answer.row("left out", in_a_line(&file.left_out));
         }
         answer.field("empty_rows", file.empty_rows.len());
         answer.field("points", count);

@@ -47,7 +47,7 @@ pub fn read(file: impl Read, options: &ReadOptions) -> Result<PointFile, String>
         && let Some(at) = values.iter().position(|value| value.is_nan())
     {
         let row = at / chosen.len();
-        return Err(format!("row {row}, counting from 0, has a whole number {ROUNDED}"));
+        return Err(format!("row {row}, counting from 0, has {ROUNDED}"));
     }
     let ((columns, left_out), empty_rows) = (names.divide(&chosen), Vec::new());
     Ok(PointFile { coordinates, columns, left_out, ids: None, title_rows: 0, empty_rows })

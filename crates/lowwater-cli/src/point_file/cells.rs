@@ -7,11 +7,7 @@ const MISSING: [&str; 9] = ["", "?", "NA", "N/A", "#N/A", "<NA>", "null", "none"
 /// A column of prices, shares or a list's ends is refused for its first cell, not dropped as text.
 const DECORATIONS: &str = "$€£¥%°()[]{}' \u{a0}";
 
-/// Follows a whole number that a float cannot hold.
-pub const ROUNDED: &str = "that is above 2^53, and would be rounded; subtract an offset first";
-
-/// What this many rows have in common is no accident.
-pub const TELLING_ROWS: usize = 10;
+pub const ROUNDED: &str = "a whole number above 2^53 that would be rounded; subtract an offset";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -37,9 +33,10 @@ pub fn is_missing(cell: &str) -> bool {
     MISSING.iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
-/// Whether a cell is a whole number without a decimal mark, or empty.
-pub fn is_digits(cell: &str) -> bool {
-    cell.trim_start_matches('-').bytes().all(|byte| byte.is_ascii_digit())
+/// Whether a cell is a number with a fraction, whatever the decimal mark.
+pub fn has_fraction(cell: &str) -> bool {
+    let least = readings(cell).into_iter().flatten().map(|it| it.fract().abs()).reduce(f64::min);
+    least > Some(0.0)
 }
 
 /// `1.2.3`, `-2O`, `<0.5` or a spreadsheet's `#DIV/0!`.

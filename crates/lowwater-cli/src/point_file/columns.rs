@@ -1,10 +1,9 @@
 //! Columns' names, and what they say.
 
+use crate::answer::in_a_line;
 use crate::table::Row;
 
 const CLASS_WORDS: [&str; 4] = ["label", "class", "cluster", "target"];
-/// A message lists this many names.
-const LISTED: usize = 12;
 
 /// What a column's name says of it.
 #[derive(Clone, Copy, PartialEq)]
@@ -113,21 +112,12 @@ impl Names<'_> {
             }
             _ => {
                 let known = match self.header {
-                    Some(_) => format!("it has {}", list(&self.divide(&[]).1)),
+                    Some(_) => format!("it has {}", in_a_line(self.divide(&[]).1)),
                     None => "it has no header".into(),
                 };
                 let width = self.width;
                 Err(format!("there is no column \"{item}\": {known}, and positions 1 to {width}"))
             }
         }
-    }
-}
-
-/// Names for a summary or a message.
-pub fn list(names: &[String]) -> String {
-    let shown: Vec<_> = names.iter().take(LISTED).map(|name| format!("{name:.40}")).collect();
-    match names.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
     }
 }

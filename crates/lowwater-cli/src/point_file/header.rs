@@ -1,8 +1,9 @@
 //! Tells titles, the header and the first row of data apart.
 
-use super::cells::{Kind, TELLING_ROWS, is_digits, is_spoilt_number};
+use super::TELLING_ROWS;
+use super::cells::{Kind, is_spoilt_number};
 use super::columns::Role;
-use crate::table::{MOST_TITLE_ROWS, Row};
+use crate::table::{MOST_TITLE_ROWS, Row, is_digits};
 
 /// The first rows of a file.
 pub struct Top<'a> {
@@ -38,13 +39,9 @@ impl<'a> Top<'a> {
             }
         };
         let titles = &self.rows[..header.unwrap_or(first_data)];
-        match titles.iter().find(|row| self.count(row, Kind::Number) > 1 || is_numbers(row)) {
-            Some(row) if header.is_some() => {
-                Err(row.fault("this row of numbers is above the header"))
-            }
-            Some(row) => Err(row.fault("this row's separator is not that of the others")),
-            None => Ok((header, first_data)),
-        }
+        let cause = "this row of numbers is above the header, or has another separator";
+        let lost = titles.iter().find(|row| self.count(row, Kind::Number) > 1 || is_numbers(row));
+        lost.map_or(Ok((header, first_data)), |row| Err(row.fault(cause)))
     }
 
     /// The row's filled cells in the columns of numbers.
@@ -104,11 +101,14 @@ impl<'a> Top<'a> {
         };
         let is_year = |cell: &str| cell.parse().is_ok_and(|year| (1800..2200).contains(&year));
         let are_years = names.len() > 1 && self.cells(row).all(is_year) && stands_out(&is_year);
-        let leads_fractions = are_positions && stands_out(&is_digits);
-        let signs = [names.len() > 1, rest.len() >= TELLING_ROWS].map(|it| it && leads_fractions);
-        if signs == [true; 2] {
+        let leads_fractions = stands_out(&|cell| is_digits(cell.trim_start_matches('-')));
+        let is_telling = leads_fractions && rest.len() >= TELLING_ROWS;
+        // Such as wavelengths or ages.
+        let is_scale = is_telling && names.len() > 2 && names.is_sorted_by(|a, b| a < b);
+        let may_be_positions = names.len() > 2 || is_telling || leads_fractions && names.len() > 1;
+        if are_positions && is_telling && names.len() > 1 {
             Ok(true)
-        } else if signs.contains(&true) || are_positions && names.len() > 2 || are_years {
+        } else if are_positions && may_be_positions || are_years || is_scale {
             Err(row.fault("this could be a point or a header; add --header yes or --header no"))
         } else {
             Ok(false)

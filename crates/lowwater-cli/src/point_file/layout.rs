@@ -3,14 +3,10 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::ReadOptions;
-use super::cells::{Kind, is_digits, readings};
+use super::cells::{Kind, readings};
 use super::header::Top;
-use crate::table::{DecimalMark, MOST_TITLE_ROWS, Row, Rows, quoted};
-
-pub const SAMPLE_ROWS: usize = 1000;
-/// Of those that fit equally well, the first wins: `1,5;2,5` is two numbers.
-const DELIMITERS: [u8; 5] = *b"\t;|, ";
+use super::{ReadOptions, SAMPLE_ROWS};
+use crate::table::{DELIMITERS, DecimalMark, MOST_TITLE_ROWS, Row, Rows, is_digits, quoted};
 
 pub struct Layout {
     pub delimiter: u8,
@@ -26,18 +22,16 @@ impl Layout {
     /// `start` is the first whole lines of the file.
     pub fn of(start: &[u8], options: &ReadOptions) -> Result<Self, String> {
         let delimiter = delimiter(start, options.decimal);
-        let (mut reader, mut row, mut rows) = (Rows::new(start, delimiter), Row::default(), vec![]);
-        while rows.len() < SAMPLE_ROWS && reader.read(&mut row)? {
-            rows.push(if delimiter == b' ' { row.without_first("#") } else { row.clone() });
-        }
+        // NumPy starts its header with `#`.
+        let unmarked = |row: Row| if delimiter == b' ' { row.without_first("#") } else { row };
+        let mut rows: Vec<_> =
+            Rows::new(start, delimiter).take(SAMPLE_ROWS).map(unmarked).collect();
         let kinds = kinds(&rows);
         if !kinds.contains(&Kind::Number) {
-            let cause = match rows.is_empty() {
-                true => "it is empty",
-                false if start.contains(&0) => {
-                    "it is not text; save it as CSV in UTF-8, or as .npy"
-                }
-                false => "it has no column of numbers",
+            let cause = match &rows[..] {
+                [] => "it is empty",
+                _ if start.contains(&0) => "it is not text; save it as CSV in UTF-8, or as .npy",
+                _ => "it has no column of numbers",
             };
             return Err(format!("there are no points: {cause}"));
         }
@@ -55,48 +49,38 @@ impl Layout {
         Ok(layout)
     }
 
-    /// The decimal mark that most numbers in `columns` need.
+    /// The decimal mark of the first number in `columns` that has only one reading.
     pub fn decimal_mark(&self, columns: &[usize]) -> Result<DecimalMark, String> {
-        let (mut points, mut commas, mut doubt) = (0, 0, None);
-        for (row, cell) in self.cells(columns) {
-            match readings(cell) {
-                [Some(_), None] => points += 1,
-                [None, Some(_)] => commas += 1,
-                // Only the countries that write semicolons group thousands with a point.
-                [Some(_), Some(_)] if cell.contains(',') => doubt = doubt.or(Some((row, cell))),
-                [Some(_), Some(_)] if cell.contains('.') && self.delimiter == b';' => {
-                    doubt = doubt.or(Some((row, cell)));
+        // Only the countries that write semicolons group thousands with a point.
+        let groupers = if self.delimiter == b';' { &[',', '.'][..] } else { &[','] };
+        let mut doubt = None;
+        for row in &self.sample {
+            for cell in columns.iter().map(|&at| row.cell(at)) {
+                match readings(cell) {
+                    [Some(_), None] => return Ok(DecimalMark::Point),
+                    [None, Some(_)] => return Ok(DecimalMark::Comma),
+                    [Some(_), _] if cell.contains(groupers) => doubt = doubt.or(Some((row, cell))),
+                    _ => {}
                 }
-                _ => {}
             }
         }
-        match doubt {
-            Some((row, cell)) if points + commas == 0 => Err(row.fault(format!(
-                "{} could be a fraction or thousands; add --decimal point or --decimal comma",
-                quoted(cell)
-            ))),
-            _ if commas > points => Ok(DecimalMark::Comma),
-            _ => Ok(DecimalMark::Point),
-        }
-    }
-
-    fn cells<'a>(&'a self, columns: &'a [usize]) -> impl Iterator<Item = (&'a Row, &'a str)> {
-        self.sample.iter().flat_map(|row| columns.iter().map(move |&at| (row, row.cell(at))))
+        let cause = "could be a fraction or thousands; add --decimal point or --decimal comma";
+        doubt.map_or(Ok(DecimalMark::Point), |(row, cell)| {
+            Err(row.fault(quoted(cell) + " " + cause))
+        })
     }
 
     /// `1,5` may be one fraction if a lone name is above it, or if another row is like `1,05`.
     fn check_split_numbers(&self, has_lone_title: bool) -> Result<(), String> {
         let is_padded = |row: &Row| row.cell(1).len() > 1 && row.cell(1).starts_with('0');
         let is_split = |row: &Row| row.width() <= 2 && is_digits(&row.cell(1).replace('e', ""));
-        let is_pairs = self.delimiter == b',' && self.kinds.len() == 2;
-        if is_pairs
-            && self.sample.iter().all(is_split)
+        let are_split = self.kinds.len() == 2 && self.sample.iter().all(is_split);
+        if self.delimiter == b','
+            && are_split
             && (has_lone_title || self.sample.iter().any(is_padded))
         {
-            return Err(self.sample[0].fault(
-                "this could be one number with a decimal comma, or two; \
-                 add --decimal comma or --columns 1,2",
-            ));
+            let cause = "this could be one number or two; add --decimal comma or --columns 1,2";
+            return Err(self.sample[0].fault(cause));
         }
         Ok(())
     }
@@ -119,7 +103,8 @@ fn delimiter(start: &[u8], mark: Option<DecimalMark>) -> u8 {
     };
     // Numbers with a decimal comma have commas between them only in quotes.
     let has_commas = mark != Some(DecimalMark::Comma) || start.contains(&b'"');
-    let possible = DELIMITERS.into_iter().filter(|&delimiter| delimiter != b',' || has_commas);
+    let possible =
+        DELIMITERS.into_iter().chain([b' ']).filter(|&delimiter| delimiter != b',' || has_commas);
     possible.min_by_key(|delimiter| Reverse(fit(delimiter))).unwrap_or(b',')
 }
 
@@ -127,9 +112,9 @@ fn delimiter(start: &[u8], mark: Option<DecimalMark>) -> u8 {
 fn kinds(rows: &[Row]) -> Vec<Kind> {
     let has_number = |row: &&Row| row.cells().any(|cell| Kind::of(cell) == Kind::Number);
     let mut by_width = BTreeMap::<usize, Vec<&Row>>::new();
-    rows.iter()
-        .filter(has_number)
-        .for_each(|row| by_width.entry(row.width()).or_default().push(row));
+    for row in rows.iter().filter(has_number) {
+        by_width.entry(row.width()).or_default().push(row);
+    }
     let common = by_width.into_iter().max_by_key(|(_, rows)| (rows.len(), Reverse(rows[0].line)));
     let (width, rows) = common.unwrap_or_default();
     let kind = |column| {

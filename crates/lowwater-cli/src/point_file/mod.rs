@@ -9,17 +9,20 @@ mod layout;
 mod text;
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::Path;
-
-pub use columns::list;
 
 use crate::answer::BadInput;
 use crate::npy;
-use crate::progress::Progress;
+use crate::progress::Watched;
 use crate::table::DecimalMark;
 
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
+/// The layout is judged by this many rows.
+const SAMPLE_ROWS: usize = 1000;
+/// What this many rows have in common is no accident.
+const TELLING_ROWS: usize = 10;
+const CHOOSE: &str = "choose the coordinates with --columns, by name or by position from 1";
 
 /// What the user may say about a file.
 #[derive(clap::Args)]
@@ -59,7 +62,7 @@ pub struct PointFile {
     /// The same for the other columns.
     pub left_out: Vec<String>,
     /// Each row's cell in the column that identifies it, if there is one.
-    pub ids: Option<Ids>,
+    pub ids: Option<csv::StringRecord>,
     pub title_rows: usize,
     /// For each row of empty cells before the last point, how many points come before it. Under
     /// [`NotFinite::Keep`] it is a point too.
@@ -71,8 +74,7 @@ impl PointFile {
     pub fn read(path: &Path, options: &ReadOptions, rule: NotFinite) -> Result<Self, BadInput> {
         let read = || {
             let file = File::open(path).map_err(|error| error.to_string())?;
-            let size = file.metadata().map_or(0, |metadata| metadata.len());
-            let mut file = Watched { file, size, done: 0, progress: Progress::new("reading") };
+            let mut file = Watched::new(file);
             let mut start = Vec::new();
             let magic = file.by_ref().take(npy::MAGIC.len() as u64).read_to_end(&mut start);
             magic.map_err(|error| error.to_string())?;
@@ -102,43 +104,5 @@ impl PointFile {
     /// The number of a point's row, in a file whose empty rows are no points.
     pub fn row_of(&self, point: usize) -> usize {
         point + self.empty_rows.partition_point(|&before| before <= point)
-    }
-}
-
-/// Many short texts in one string.
-#[derive(Default)]
-pub struct Ids {
-    text: String,
-    ends: Vec<usize>,
-}
-
-impl Ids {
-    fn push(&mut self, id: &str) {
-        self.text.push_str(id);
-        self.ends.push(self.text.len());
-    }
-
-    pub fn get(&self, row: usize) -> &str {
-        &self.text[row.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[row]]
-    }
-}
-
-/// Shows how much of a file has been read.
-struct Watched {
-    file: File,
-    /// 0 for a pipe.
-    size: u64,
-    done: u64,
-    progress: Progress,
-}
-
-impl Read for Watched {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
-        self.done += count as u64;
-        if self.done <= self.size {
-            self.progress.report(self.done as f64 / self.size as f64);
-        }
-        Ok(count)
     }
 }

@@ -2,15 +2,17 @@
 
 use std::io::{BufRead, BufReader, Read};
 
+use csv::StringRecord;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::cells::{Kind, ROUNDED, is_missing, is_rounded, is_spoilt_number};
+use super::cells::{Kind, ROUNDED, has_fraction, is_missing, is_rounded, is_spoilt_number};
 use super::columns::{Names, Role};
 use super::doubts::check_whole_numbers;
 use super::layout::Layout;
-use super::{Coordinates, Ids, NotFinite, PointFile, ReadOptions};
-use crate::answer::counted;
-use crate::table::{DecimalMark, Row, Rows, ends_with_sums, is_total_label, parse_real, quoted};
+use super::{CHOOSE, Coordinates, NotFinite, PointFile, ReadOptions};
+use crate::table::{
+    DecimalMark, Row, Rows, TOTAL, ends_with_sums, is_total_label, parse_real, quoted,
+};
 
 /// The layout is judged by this much text and then this many lines, since rows may be very long.
 const SAMPLE_BYTES: u64 = 1 << 18;
@@ -30,29 +32,28 @@ pub fn read(file: impl Read, options: &ReadOptions, rule: NotFinite) -> Result<P
 
     let mut rows = Rows::new(start.as_slice().chain(text), layout.delimiter);
     let (mut row, mut last) = (Row::default(), Row::default());
-    let (mut values, mut ids, mut empty_rows) = (Vec::new(), Ids::default(), Vec::new());
+    let (mut values, mut ids, mut empty_rows) = (Vec::new(), StringRecord::new(), Vec::new());
     while rows.read(&mut row)? {
         if row.line >= layout.sample[0].line {
             // Under a title with no header, empty rows only set the title apart.
             let is_inside = !values.is_empty() || layout.header.is_some() || layout.title_rows == 0;
-            for _ in (0..rows.passed_over).filter(|_| is_inside) {
+            for _ in (0..row.empty_rows_above).filter(|_| is_inside) {
                 empty_rows.push(values.len() / reader.chosen.len());
                 if rule == NotFinite::Keep {
                     values.extend(reader.chosen.iter().map(|_| f64::NAN));
-                    reader.id.inspect(|_| ids.push(""));
+                    reader.id.inspect(|_| ids.push_field(""));
                 }
             }
             reader.check_shape(&row)?;
             for &column in &reader.chosen {
                 values.push(reader.number(&row, column)?);
             }
-            reader.id.inspect(|&column| ids.push(row.cell(column)));
+            reader.id.inspect(|&column| ids.push_field(row.cell(column)));
             std::mem::swap(&mut row, &mut last);
         }
     }
     reader.check_total(&last, &values)?;
     if options.columns.is_empty() {
-        reader.check_left_out()?;
         check_whole_numbers(&values, &reader.names, &reader.chosen)?;
     }
     let (columns, left_out) = reader.names.divide(&reader.chosen);
@@ -78,10 +79,18 @@ impl<'a> Reader<'a> {
     fn new(layout: &'a Layout, options: &ReadOptions, rule: NotFinite) -> Result<Self, String> {
         let header = layout.header.as_ref();
         let names = Names { header, width: header.map_or(layout.kinds.len(), Row::width) };
-        let kind = |column: usize| layout.kinds.get(column).copied().unwrap_or(Kind::Missing);
+        // An axis with units in its cells, as in `3 m`, is refused, and not left out as text.
+        let is_spoilt = |at| layout.sample.iter().all(|row| is_spoilt_number(row.cell(at)));
+        let kind = |at: usize| match layout.kinds.get(at) {
+            Some(Kind::Text) if names.role(at) == Role::Axis && is_spoilt(at) => Kind::Number,
+            kind => kind.copied().unwrap_or(Kind::Missing),
+        };
         let plain = |wanted| -> Vec<usize> {
-            let is_plain = |&at: &usize| {
-                kind(at) == wanted && !matches!(names.role(at), Role::Id | Role::Class)
+            let is_plain = |&at: &usize| match names.role(at) {
+                _ if kind(at) != wanted => false,
+                // An id with fractions is kept, to be refused.
+                Role::Id => layout.sample.iter().any(|row| has_fraction(row.cell(at))),
+                role => role != Role::Class,
             };
             (0..names.width).filter(is_plain).collect()
         };
@@ -89,12 +98,15 @@ impl<'a> Reader<'a> {
             [] => (plain(Kind::Number), plain(Kind::Missing)),
             wanted => (names.find_all(wanted)?, Vec::new()),
         };
-        let last_chosen = chosen.iter().max().ok_or(
-            "its only numbers are ids or labels, by their names; \
-             choose the coordinates with --columns",
-        )?;
+        let last_chosen = chosen.iter().max();
+        let last_chosen =
+            last_chosen.ok_or(format!("its only numbers are ids or labels; {CHOOSE}"))?;
         let last_number = (0..names.width).rfind(|&at| kind(at) == Kind::Number);
-        let least_width = 1 + last_number.unwrap_or(0).max(*last_chosen);
+        let least_width = match layout.delimiter {
+            // Between spaces, any missing cell moves those after it.
+            b' ' => names.width,
+            _ => 1 + last_number.unwrap_or(0).max(*last_chosen),
+        };
         let named_ids =
             (0..names.width).filter(|&at| names.role(at) == Role::Id && kind(at) != Kind::Missing);
         let id = named_ids.chain(plain(Kind::Text)).find(|column| !chosen.contains(column));
@@ -103,41 +115,24 @@ impl<'a> Reader<'a> {
     }
 
     fn check_shape(&self, row: &Row) -> Result<(), String> {
-        let (count, width) = (row.width(), self.names.width);
-        row.check_quotes(self.layout.delimiter, width)?;
-        // Between spaces, a missing cell moves those after it.
-        let least = if self.layout.delimiter == b' ' { width } else { self.least_width };
-        if count < least || (width..count).any(|column| !row.cell(column).is_empty()) {
-            let others = if self.names.header.is_some() { "the header has" } else { "others have" };
-            let cells = counted(count, "cell");
-            return Err(row.fault(format!("it has {cells}, but {others} {width}")));
-        }
-        match self.empty.iter().find(|&&column| Kind::of(row.cell(column)) == Kind::Number) {
-            Some(&column) => Err(self.fault(
-                row,
-                column,
-                "but is empty in the first rows; choose the coordinates with --columns",
-            )),
-            None => Ok(()),
-        }
+        row.check_shape(self.layout.delimiter, self.least_width..=self.names.width)?;
+        let late = self.empty.iter().find(|&&at| Kind::of(row.cell(at)) == Kind::Number);
+        let cause = || format!("but is empty in the first rows; {CHOOSE}");
+        late.map_or(Ok(()), |&column| Err(self.fault(row, column, &cause())))
     }
 
     fn number(&self, row: &Row, column: usize) -> Result<f64, String> {
         let cell = row.cell(column);
-        match parse_real(cell, self.mark).or_else(|| is_missing(cell).then_some(f64::NAN)) {
-            Some(value) if is_rounded(cell, value, self.mark) => {
-                Err(self.fault(row, column, &format!("a whole number {ROUNDED}")))
-            }
-            Some(value) if value.is_finite() || self.rule == NotFinite::Keep => Ok(value),
-            Some(_) => Err(self.fault(row, column, "but a tree needs finite coordinates")),
-            None if self.mark == DecimalMark::Comma => {
-                Err(self.fault(row, column, "which is not a number with a decimal comma"))
-            }
-            None if cell.contains(',') => {
-                Err(self.fault(row, column, "which is not a number with a decimal point"))
-            }
-            None => Err(self.fault(row, column, "which is not a number")),
-        }
+        let missing = || is_missing(cell).then_some(f64::NAN);
+        let cause = match parse_real(cell, self.mark).or_else(missing) {
+            Some(value) if is_rounded(cell, value, self.mark) => ROUNDED,
+            Some(value) if value.is_finite() || self.rule == NotFinite::Keep => return Ok(value),
+            Some(_) => "but a tree needs finite coordinates",
+            None if self.mark == DecimalMark::Comma => "which is not a number with a decimal comma",
+            None if cell.contains(',') => "which is not a number with a decimal point",
+            None => "which is not a number",
+        };
+        Err(self.fault(row, column, cause))
     }
 
     fn fault(&self, row: &Row, column: usize, cause: &str) -> String {
@@ -146,37 +141,13 @@ impl<'a> Reader<'a> {
         row.fault(format!("column {:.60} has {content}, {cause}", self.names.of(column)))
     }
 
-    /// A column is not left out if its name and its cells disagree.
-    fn check_left_out(&self) -> Result<(), String> {
-        let sample = &self.layout.sample;
-        for column in (0..self.names.width).filter(|at| self.chosen.binary_search(at).is_err()) {
-            let all = |test: &dyn Fn(&str) -> bool| sample.iter().all(|row| test(row.cell(column)));
-            let value = |cell: &str| parse_real(cell, self.mark);
-            let has_fraction =
-                |row: &&Row| value(row.cell(column)).is_some_and(|v| v.fract().abs() > 0.0);
-            if self.names.role(column) == Role::Axis && all(&is_spoilt_number) {
-                return Err(self.fault(&sample[0], column, "which is not a number"));
-            }
-            let is_numeric = || all(&|cell| value(cell).is_some() || is_missing(cell));
-            if self.names.role(column) == Role::Id
-                && is_numeric()
-                && let Some(row) = sample.iter().find(has_fraction)
-            {
-                let cause = "but is named like an id; choose the coordinates with --columns";
-                return Err(self.fault(row, column, cause));
-            }
-        }
-        Ok(())
-    }
-
     fn check_total(&self, last: &Row, values: &[f64]) -> Result<(), String> {
         let sample = &self.layout.sample;
         let is_label = |(column, cell)| {
             is_total_label(cell) && sample.iter().filter(|row| row.cell(column) == cell).count() < 2
         };
         if last.cells().enumerate().any(is_label) || ends_with_sums(values, self.chosen.len()) {
-            return Err(last
-                .fault("this row sums up the others; delete it, or move it up if it is a point"));
+            return Err(last.fault(TOTAL));
         }
         Ok(())
     }

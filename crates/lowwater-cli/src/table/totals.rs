@@ -5,6 +5,9 @@ const LEAST_TOTALLED_ROWS: usize = 4;
 /// A total may differ from the sum of the rounded numbers above it by this share.
 const TOTAL_TOLERANCE: f64 = 1e-3;
 
+/// What is wrong with such a row.
+pub const TOTAL: &str = "this row sums up the others; delete it, or move it up if it is data";
+
 /// Whether a cell is what a spreadsheet calls its last row.
 pub fn is_total_label(cell: &str) -> bool {
     let label = cell.trim_end_matches([':', 's', 'S']).to_lowercase();

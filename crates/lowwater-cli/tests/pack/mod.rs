@@ -154,6 +154,7 @@ fn bad_tables_are_refused_with_their_place() {
         (row("x,0,1,1.5"), "line 6: size \"1.5\" is not a whole number"),
         (row("x,0,1,1.000"), "line 6: size \"1.000\" could be a fraction"),
         (row("x,0,1,1.05E+06"), "line 6: size \"1.05E+06\" has an exponent"),
+        (row("x,0,1,4e"), "line 6: size \"4e\" is not a whole number"),
         (row("x,0,1,99999999999999999999"), "is too large"),
         (row("x,0,1,9000000000000000000"), "line 6: buffer \"x\": with it, sizes"),
         (row("x,0,1,1,024"), "line 6: it has 5 cells"),
@@ -164,8 +165,8 @@ fn bad_tables_are_refused_with_their_place() {
         (row("x,0,1,1.1 KiB"), "line 6: size \"1.1 KiB\" is no whole number of bytes"),
         (row("x,0,1,1.024 B"), "line 6: size \"1.024 B\" could be a fraction"),
         (row("x,0,1,1.05E+06 B"), "line 6: size \"1.05E+06 B\" has an exponent"),
-        (format!("{PLAIN}Total,3,21,4096\n"), "line 5: this row adds up the others"),
-        (format!("{PLAIN}b,1,2,4\nSumme,4,23,4100\n"), "line 6: this row adds up the others"),
+        (format!("{PLAIN}Total,3,21,4096\n"), "line 5: this row sums up the others"),
+        (format!("{PLAIN}b,1,2,4\nSumme,4,23,4100\n"), "line 6: this row sums up the others"),
         (row("Total,,,4096"), "line 6: lower is empty"),
         ("id,lower,upper,size,gaps\nx,0,9,4,2:5\n".into(), "line 2: gaps \"2:5\" is not a list"),
         (

@@ -33,6 +33,19 @@ pub enum Selection {
     Leaf,
 }
 
+/// Reads scikit-learn's names, `eom` and `leaf`, in any letter case.
+impl std::str::FromStr for Selection {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.to_lowercase().as_str() {
+            "eom" => Ok(Self::ExcessOfMass),
+            "leaf" => Ok(Self::Leaf),
+            _ => Err("write eom or leaf"),
+        }
+    }
+}
+
 /// What counts as a cluster. The defaults are scikit-learn's.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Settings {

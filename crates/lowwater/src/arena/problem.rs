@@ -1,6 +1,9 @@
 //! The packing problem. Every range is half-open.
 
 use std::ops::Range;
+use std::str::FromStr;
+
+use crate::size;
 
 /// The most that a problem's sizes, alignments and highest pin may add up to. Below it, no offset
 /// that a search tries can overflow.
@@ -22,6 +25,20 @@ pub struct Pool {
     pub name: String,
     /// No buffer's `offset + size` may exceed this.
     pub capacity: Option<u64>,
+}
+
+/// Reads a name and perhaps a [size](size::parse), as in `sram=256KiB` or `dram`.
+impl FromStr for Pool {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, size) = text.split_once('=').map_or((text, None), |(name, it)| (name, Some(it)));
+        if name.trim().is_empty() {
+            return Err("a pool needs a name, as in sram=256KiB".into());
+        }
+        let capacity = size.map(size::parse).transpose().map_err(|error| error.to_string())?;
+        Ok(Self { name: name.trim().into(), capacity })
+    }
 }
 
 /// Bytes that keep one offset for their whole life.

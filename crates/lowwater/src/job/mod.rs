@@ -41,6 +41,8 @@ pub struct Planned<'a> {
 pub struct PlannedRank<'a> {
     /// The graph that its plan runs: the one given, with any copies between back ends.
     pub graph: Cow<'a, Graph>,
+    /// What its budget bounds.
+    pub bounded: Bounded,
     /// How it divides among back ends, if there are any.
     pub division: Option<Division>,
     /// Its figures, or the budget that it missed.
@@ -64,6 +66,12 @@ impl Planned<'_> {
             None => Ok(Plan { ranks: self.ranks.iter().flat_map(|it| it.plan.clone()).collect() }),
         }
     }
+
+    /// What each budget costs this job, with any copies between back ends. See [`sweep`].
+    pub fn sweep(&self, options: &Options) -> Result<Vec<Point>, SweepError> {
+        let ranks: Vec<_> = self.ranks.iter().map(|rank| (&*rank.graph, rank.bounded)).collect();
+        sweep(&ranks, 0..=u64::MAX, options)
+    }
 }
 
 /// Divides each of `ranks` among `backends`, gives their collectives one order, schedules and
@@ -82,6 +90,7 @@ pub fn plan<'a>(
     let planned_ranks = planned_ranks.map(|(index, (divided, result))| PlannedRank {
         plan: result.plan.map(|plan| divided.add_to(plan)),
         graph: divided.graph,
+        bounded: ranks[index].bounded,
         division: divided.division,
         verdict: result.verdict,
         twin: Some(result.made_for).filter(|&twin| twin != index),

@@ -59,6 +59,21 @@ pub enum Strategy {
     Checkpoints,
 }
 
+/// Reads `search` or `checkpoints`, in any letter case.
+impl FromStr for Strategy {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name.to_lowercase().as_str() {
+            "search" => Ok(Self::Search),
+            "checkpoints" => Ok(Self::Checkpoints),
+            _ => {
+                Err(format!("the strategy must be \"search\" or \"checkpoints\", but is {name:?}"))
+            }
+        }
+    }
+}
+
 /// The options of [`plan`](super::plan).
 #[derive(Clone, Copy)]
 pub struct Options<'a> {

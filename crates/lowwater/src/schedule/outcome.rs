@@ -1,5 +1,7 @@
 //! What the planner answers.
 
+use std::fmt::{self, Display, Formatter};
+
 use serde::Serialize;
 
 use crate::check::CheckError;
@@ -49,6 +51,19 @@ pub enum Stop {
     Reused,
     /// The checkpoint solver finished. It is exact for its own objective.
     Solved,
+}
+
+impl Display for Stop {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Optimal => "no plan is better",
+            Self::NearBound => "within 0.1% of the least possible cost",
+            Self::WorkLimit => "at the search's work limit",
+            Self::TimeLimit => "at the time limit",
+            Self::Reused => "a known plan served",
+            Self::Solved => "the checkpoint solver finished",
+        })
+    }
 }
 
 impl Stop {

@@ -7,9 +7,6 @@ use lowwater::segment::Stop;
 
 use crate::answer::{Answer, bytes, counted};
 
-/// The longest list in the summary. The JSON has everything.
-const MAX_LISTED: usize = 8;
-
 pub fn summarise(answer: &mut Answer, division: &Division) {
     answer.row("cut", bytes(division.cut_bytes));
     division.backends.iter().for_each(|backend| summarise_backend(answer, division, backend));
@@ -25,7 +22,7 @@ pub fn summarise(answer: &mut Answer, division: &Division) {
             .collect();
         format!("{} of {}, such as {op} ({})", ops.len(), kind_name(kind), reasons.join("; "))
     };
-    list(answer, groups.iter().map(line).collect());
+    answer.list(groups.iter().map(line));
 }
 
 fn summarise_backend(answer: &mut Answer, division: &Division, backend: &BackendShare) {
@@ -42,24 +39,17 @@ fn summarise_backend(answer: &mut Answer, division: &Division, backend: &Backend
     let span = |ops: &&Vec<String>| {
         format!("{}, {} to {}", counted(ops.len(), "operator"), ops[0], ops[ops.len() - 1])
     };
-    list(answer, runs.iter().map(span).collect());
+    answer.list(runs.iter().map(span));
     let costly = backend.unsupported.iter().filter(|cost| cost.splits + cost.splits_alone > 0);
     let costs = costly.map(|cost| {
         let (kind, splits) = (kind_name(&cost.kind), counted(cost.splits, "split"));
         format!("lacking {kind} costs {splits} ({} if it alone were lacking)", cost.splits_alone)
     });
-    list(answer, costs.collect());
+    answer.list(costs);
     let absent = |kind| format!("it lists {kind:?}, which is no kind of this model");
-    list(answer, backend.absent_kinds.iter().map(absent).collect());
+    answer.list(backend.absent_kinds.iter().map(absent));
 }
 
 fn kind_name(kind: &str) -> &str {
     if kind.is_empty() { "no kind" } else { kind }
-}
-
-fn list(answer: &mut Answer, items: Vec<String>) {
-    answer.lines.extend(items.iter().take(MAX_LISTED).map(|item| format!("    {item}")));
-    if items.len() > MAX_LISTED {
-        answer.lines.push(format!("    and {} more, in --json", items.len() - MAX_LISTED));
-    }
 }

@@ -1,7 +1,7 @@
 //! The summary of a rank that fits.
 
 use lowwater::job::{Checkpoint, Fit, Kept, Quality};
-use lowwater::{Stop, size};
+use lowwater::size;
 
 use crate::answer::{Answer, bytes, percent};
 
@@ -20,7 +20,7 @@ pub fn summarise(answer: &mut Answer, fit: &Fit) {
             answer
                 .row("added cost", format!("{cost} (lower bound {})", percent(*added_cost_bound)));
             answer.row("added FLOPs", flops);
-            answer.row("stopped", why_it_stopped(*stop));
+            answer.row("stopped", stop);
             checkpoints.iter().for_each(|kept| list(answer, kept));
         }
         Quality::Arena { .. } if fit.repeats > 0 => {
@@ -32,17 +32,6 @@ pub fn summarise(answer: &mut Answer, fit: &Fit) {
         Quality::Arena { order_bound_bytes, .. } => {
             answer.row("bound", format!("every order needs {}", bytes(*order_bound_bytes)));
         }
-    }
-}
-
-fn why_it_stopped(stop: Stop) -> &'static str {
-    match stop {
-        Stop::Optimal => "no plan is better",
-        Stop::NearBound => "within 0.1% of the least possible cost",
-        Stop::WorkLimit => "at the search's work limit",
-        Stop::TimeLimit => "at the time limit",
-        Stop::Reused => "a known plan served",
-        Stop::Solved => "the checkpoint solver finished",
     }
 }
 

@@ -15,7 +15,7 @@ use crate::spanning::job::Job;
 /// A kernel's arguments.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Step {
+pub struct Launch {
     pub threads: u32,
     /// The item of the first thread, and how far on each next one's is.
     pub first: u32,
@@ -103,19 +103,19 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Queues a kernel on `step.threads` threads.
-    pub fn run(&mut self, program: &Program, kernel: &'static str, step: Step) {
-        let threads = step.threads as usize;
+    /// Queues a kernel on `launch.threads` threads.
+    pub fn run(&mut self, program: &Program, kernel: &'static str, launch: Launch) {
+        let threads = launch.threads as usize;
         let groups =
             [threads.min(THREADS_PER_ROW).div_ceil(GROUP), threads.div_ceil(THREADS_PER_ROW)];
-        self.run_groups(program, kernel, step, groups);
+        self.run_groups(program, kernel, launch, groups);
     }
 
     /// Queues a kernel on each level of the hierarchy, from the leaves up.
     pub fn run_levels(&mut self, program: &Program, kernel: &'static str) {
         for level in (0..=self.layout.leaves.ilog2()).rev() {
-            let step = Step { threads: 1 << level, first: 1 << level, ..self.layout.step() };
-            self.run(program, kernel, step);
+            let launch = Launch { threads: 1 << level, first: 1 << level, ..self.layout.launch() };
+            self.run(program, kernel, launch);
         }
     }
 
@@ -124,10 +124,10 @@ impl<'a> Launcher<'a> {
         &mut self,
         program: &Program,
         kernel: &'static str,
-        step: Step,
+        launch: Launch,
     ) -> Result<Status, Error> {
         loop {
-            self.run(program, kernel, step);
+            self.run(program, kernel, launch);
             let status = self.status()?;
             if status.unfinished == 0 {
                 return Ok(status);
@@ -139,7 +139,7 @@ impl<'a> Launcher<'a> {
         &mut self,
         program: &Program,
         kernel: &'static str,
-        step: Step,
+        launch: Launch,
         [x, y]: [usize; 2],
     ) {
         let (pipeline, names) = program.kernel(self.card, kernel);
@@ -155,7 +155,7 @@ impl<'a> Launcher<'a> {
         let mut pass = self.commands.begin_compute_pass(&Default::default());
         pass.set_pipeline(&pipeline);
         pass.set_bind_group(0, &bindings, &[]);
-        pass.set_immediates(0, bytemuck::bytes_of(&step));
+        pass.set_immediates(0, bytemuck::bytes_of(&launch));
         pass.dispatch_workgroups(x as u32, y as u32, 1);
     }
 

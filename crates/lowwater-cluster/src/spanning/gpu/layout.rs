@@ -1,6 +1,6 @@
 //! The sizes of a job on the card: its buffers, its batches, and the fuel of its kernels.
 
-use super::launch::Step;
+use super::launch::Launch;
 
 /// Threads in a workgroup.
 pub const GROUP: usize = 64;
@@ -107,8 +107,8 @@ impl Layout {
     }
 
     /// What every launch is told, with a thread for each point.
-    pub fn step(&self) -> Step {
-        Step {
+    pub fn launch(&self) -> Launch {
+        Launch {
             threads: self.points as u32,
             stride: 1,
             points: self.points as u32,
@@ -119,7 +119,7 @@ impl Layout {
             width: self.width as u32,
             batch: self.batch as u32,
             split: self.split() as u32,
-            ..Step::default()
+            ..Launch::default()
         }
     }
 

@@ -7,7 +7,7 @@ mod card;
 mod frame;
 mod launch;
 mod layout;
-mod steps;
+mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +17,7 @@ pub use self::card::Card;
 use self::frame::Frame;
 use self::launch::Launcher;
 use self::layout::Layout;
-use self::steps::Steps;
+use self::stages::Stages;
 use super::job::Job;
 use super::{Edge, SpanningTree, order_ties};
 use crate::metric::Ruler;
@@ -46,16 +46,16 @@ pub fn span<T: Coordinate>(
         launcher.write_points(points.coordinates());
     }
 
-    let mut steps = Steps::new(launcher, ruler.sums_squares())?;
-    steps.build(frame.bits.len())?;
-    let search = steps.choose_search()?;
-    steps.find_neighbours(search)?;
-    steps.span(search)?;
-    steps.sort(u64::BITS as usize)?;
+    let mut stages = Stages::new(launcher, ruler.sums_squares())?;
+    stages.build(frame.bits.len())?;
+    let search = stages.choose_search()?;
+    stages.find_neighbours(search)?;
+    stages.span(search)?;
+    stages.sort(u64::BITS as usize)?;
 
     // Vulkan's square roots need not be the nearest floats, so the host takes them.
-    let weights: Vec<f64> = steps.launcher.read("keys")?;
-    let ends: Vec<u64> = steps.launcher.read("values")?;
+    let weights: Vec<f64> = stages.launcher.read("keys")?;
+    let ends: Vec<u64> = stages.launcher.read("values")?;
     let edge = |(weight, ends): (f64, u64)| Edge {
         ends: [(ends >> 32) as u32, ends as u32],
         weight: ruler.distance(weight),
@@ -63,7 +63,7 @@ pub fn span<T: Coordinate>(
     let mut edges: Vec<Edge> =
         weights.into_par_iter().zip(ends).take(points.count() - 1).map(edge).collect();
     order_ties(&mut edges);
-    let mut core_distances = if layout.k > 1 { steps.cores()? } else { vec![0.0; points.count()] };
+    let mut core_distances = if layout.k > 1 { stages.cores()? } else { vec![0.0; points.count()] };
     core_distances.par_iter_mut().for_each(|core| *core = ruler.distance(*core));
     Ok((SpanningTree { edges, core_distances }, ruler))
 }

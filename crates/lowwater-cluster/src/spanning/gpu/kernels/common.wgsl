@@ -2,8 +2,8 @@
 
 enable wgpu_f64;
 
-// `Step` in `launch.rs`.
-struct Step {
+// `Launch` in `launch.rs`.
+struct Launch {
     threads: u32,
     first: u32,
     stride: u32,
@@ -19,7 +19,7 @@ struct Step {
     split: u32,
     zero: u32,
 }
-var<immediate> job: Step;
+var<immediate> job: Launch;
 
 // `Status` in `launch.rs`.
 struct Status {
