@@ -4,8 +4,8 @@ use crate::table::{DecimalMark, parse_real};
 
 /// How spreadsheets, R, pandas and databases write a value that they lack.
 const MISSING: [&str; 9] = ["", "?", "NA", "N/A", "#N/A", "<NA>", "null", "none", "\\N"];
-/// A column of prices, shares or a list's ends is refused for its first cell, not dropped as text.
-const DECORATIONS: &str = "$€£¥%°()[]{}' \u{a0}";
+/// A column like `$5`, `5%`, `5-` or `[5` is refused for its first cell, not dropped as text.
+const DECORATIONS: &str = "$€£¥%°()[]{}' \u{a0}-−";
 
 pub const ROUNDED: &str = "a whole number above 2^53 that would be rounded; subtract an offset";
 
@@ -18,7 +18,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(cell: &str) -> Self {
-        let bare = cell.trim_start_matches(['-', '−']).trim_matches(|c| DECORATIONS.contains(c));
+        let bare = cell.trim_matches(|c| DECORATIONS.contains(c));
         if is_missing(cell) {
             Self::Missing
         } else if readings(bare) != [None; 2] {

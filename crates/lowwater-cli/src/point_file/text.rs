@@ -79,17 +79,23 @@ impl<'a> Reader<'a> {
     fn new(layout: &'a Layout, options: &ReadOptions, rule: NotFinite) -> Result<Self, String> {
         let header = layout.header.as_ref();
         let names = Names { header, width: header.map_or(layout.kinds.len(), Row::width) };
-        // An axis with units in its cells, as in `3 m`, is refused, and not left out as text.
-        let is_spoilt = |at| layout.sample.iter().all(|row| is_spoilt_number(row.cell(at)));
+        // Numbers with units, as in `3.5 m`, are refused, and not left out as text.
+        let cells = |at| layout.sample.iter().map(move |row| row.cell(at));
+        let is_measure =
+            |cell: &str| has_fraction(cell.trim_end_matches(|c: char| !c.is_numeric()));
+        let has_units = |at| {
+            cells(at).all(|cell| is_spoilt_number(cell) || is_missing(cell))
+                && (names.role(at) == Role::Axis || cells(at).any(is_measure))
+        };
         let kind = |at: usize| match layout.kinds.get(at) {
-            Some(Kind::Text) if names.role(at) == Role::Axis && is_spoilt(at) => Kind::Number,
+            Some(Kind::Text) if names.role(at) != Role::Id && has_units(at) => Kind::Number,
             kind => kind.copied().unwrap_or(Kind::Missing),
         };
         let plain = |wanted| -> Vec<usize> {
             let is_plain = |&at: &usize| match names.role(at) {
                 _ if kind(at) != wanted => false,
                 // An id with fractions is kept, to be refused.
-                Role::Id => layout.sample.iter().any(|row| has_fraction(row.cell(at))),
+                Role::Id => wanted == Kind::Number && cells(at).any(has_fraction),
                 role => role != Role::Class,
             };
             (0..names.width).filter(is_plain).collect()

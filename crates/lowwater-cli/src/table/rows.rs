@@ -123,7 +123,8 @@ impl<R: Read> Rows<R> {
             let breaks = self.raw.as_slice().iter().filter(|&&byte| byte == b'\n').count();
             let ending = usize::from(!self.reader.get_ref().has_ended);
             row.line = self.reader.position().line() as usize - breaks - ending;
-            if row.cells().any(|cell| !cell.is_empty()) {
+            // Text that is copied from Markdown ends with its fence.
+            if row.cells().any(|cell| !["", "```"].contains(&cell)) {
                 return Ok(true);
             }
             // A line of spaces is an empty line, but `""` is a row of one empty cell.

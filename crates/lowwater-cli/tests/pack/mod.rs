@@ -43,6 +43,7 @@ fn every_way_of_saving_a_table_gives_the_same_packing() {
         PLAIN.replace("upper", "end").replace(",9,", ",8,").replace("0,3,", "0,2,"),
         PLAIN.replace("2048", "2.048kB").replace("1024", "\"1,024 B\""),
         format!("\u{feff}{PLAIN}"),
+        format!("```csv\n{PLAIN}```\n"),
         format!("sep=;\nBuffers, by size;;;\n\n{}", PLAIN.replace(',', ";")),
         "size,upper,buffer,start\n2048,9,long,0\n1024,3,early,0\n1024,9,late,3\n".into(),
     ];

@@ -9,8 +9,10 @@ pub fn summarise(answer: &mut Answer, fit: &Fit) {
     answer.row("unplanned", size::show(fit.plain_peak_bytes));
     answer.row("peak", bytes(fit.peak_bytes));
     answer.row("arena", bytes(fit.arena_bytes));
-    for (name, &used) in fit.pool_bytes.iter().filter(|(name, _)| !name.is_empty()) {
-        answer.row("", format!("{} in pool {name}", bytes(used)));
+    let has_pools = fit.pool_bytes.iter().any(|(name, _)| !name.is_empty());
+    for (name, &used) in fit.pool_bytes.iter().filter(|_| has_pools) {
+        let pool = if name.is_empty() { "on the host".into() } else { format!("in pool {name}") };
+        answer.row("", format!("{} {pool}", bytes(used)));
     }
     fit.budget_bytes.inspect(|&budget| answer.row("budget", bytes(budget)));
     answer.row("floor", size::show(fit.floor_bytes));
