@@ -8,7 +8,7 @@ import sys
 from command_line import command
 
 JOB = """
-import sys
+import json, sys, time
 from pathlib import Path
 import torch, torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
@@ -23,6 +23,11 @@ dist.all_to_all_single(torch.ones(4), sent, [[1, 3], [2, 2]][rank], [[1, 2], [3,
 # The same bytes, so the call finishes.
 dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]))
 dist.barrier()
+# Gloo marks a record on another thread, and the verdict needs that on one rank.
+for _ in range(100 * rank):
+    if json.loads(c10d._dump_fr_trace_json())["entries"][4]["retired"]:
+        break
+    time.sleep(0.1)
 Path(f"trace_{rank}").write_bytes(c10d._dump_fr_trace())
 Path(f"trace_{rank}.json").write_bytes(c10d._dump_fr_trace_json())
 dist.destroy_process_group()

@@ -59,6 +59,10 @@ impl<'a> Meeting<'a> {
             // One rank's time-out frees nobody else.
             progress.clone().any(|it| it >= Progress::Ended)
                 || progress.all(|it| it == Progress::Retired)
+        } else if self.absent.is_empty() {
+            // A rank may dump before its own record is marked, though it has gone on since.
+            progress.clone().any(|it| it == Progress::Finished)
+                && progress.all(|it| it >= Progress::Ended)
         } else {
             progress.all(|it| it == Progress::Finished)
         }

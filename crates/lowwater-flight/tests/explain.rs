@@ -153,6 +153,9 @@ fn a_mismatch_names_each_side() {
     let dumps = job("gloo", &[&[SUMMED], &["0 all_reduce 4 Int done"]]);
     assert_cause(&dumps, "mismatch", &[0, 1], "finished with wrong data");
     assert!(!finding(&dumps).hang);
+    let marked_late = job("gloo", &[&[SUMMING, SUMMED], &["0 all_reduce 4 Int done", SUMMING]]);
+    assert_cause(&marked_late, "mismatch", &[0, 1], "finished with wrong data");
+    assert!(!finding(&marked_late).hang);
     assert_sound(&job("nccl", &[&["0 all_to_all 4 Int open"], &["0 all_to_all 8 Int open"]]));
 }
 
