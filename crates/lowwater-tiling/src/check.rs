@@ -3,14 +3,14 @@
 
 use std::ops::Range;
 
-use crate::{Action, Block, Network, Padding, Part, RANK, Rule, Script, Span, Step, Window};
+use crate::{Action, Block, Instruction, Network, Padding, Part, RANK, Rule, Script, Span, Window};
 
-/// A step that would not give the values that its part stands for.
+/// An instruction that would not give the values that its part stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("step {step} of a tiled region {cause}")]
+#[error("instruction {instruction} of a tiled region {cause}")]
 pub struct Fault {
     /// Its position.
-    pub step: usize,
+    pub instruction: usize,
     /// What is wrong.
     pub cause: &'static str,
 }
@@ -30,35 +30,43 @@ impl Script {
             (block == network.whole(tensor) && !is_made).then_some(block)
         };
         let mut sound = Vec::from_iter(self.parts.iter().map(given));
-        for (position, step) in self.steps.iter().enumerate() {
-            let made = self.follow(network, step, &sound);
-            sound[step.write] = Some(made.map_err(|cause| Fault { step: position, cause })?);
+        for (position, instruction) in self.instructions.iter().enumerate() {
+            let made = self.follow(network, instruction, &sound);
+            sound[instruction.write] =
+                Some(made.map_err(|cause| Fault { instruction: position, cause })?);
         }
-        let is_whole = self.steps.last().zip(ops.last()).is_some_and(|(step, op)| {
-            let Part { tensor, block } = self.parts[step.write];
+        let is_whole = self.instructions.last().zip(ops.last()).is_some_and(|(instruction, op)| {
+            let Part { tensor, block } = self.parts[instruction.write];
             op.writes == [tensor]
                 && block == network.whole(tensor)
-                && sound[step.write] == Some(block)
+                && sound[instruction.write] == Some(block)
         });
-        let step = self.steps.len().saturating_sub(1);
-        require(is_whole, "does not give the whole output").map_err(|cause| Fault { step, cause })
+        let instruction = self.instructions.len().saturating_sub(1);
+        require(is_whole, "does not give the whole output")
+            .map_err(|cause| Fault { instruction, cause })
     }
 
-    /// The block of the step's part that is right.
-    fn follow(&self, network: &Network, step: &Step, sound: &[Option<Block>]) -> Checked<Block> {
+    /// The block of the instruction's part that is right.
+    fn follow(
+        &self,
+        network: &Network,
+        instruction: &Instruction,
+        sound: &[Option<Block>],
+    ) -> Checked<Block> {
         let read = |&part: &usize| Some((self.parts[part], sound[part]?));
-        let reads: Option<Vec<_>> = step.reads.iter().map(read).collect();
+        let reads: Option<Vec<_>> = instruction.reads.iter().map(read).collect();
         let reads = reads.filter(|reads| !reads.is_empty()).ok_or("reads what is not made yet")?;
-        let (Part { tensor, block }, (first, first_sound)) = (self.parts[step.write], reads[0]);
+        let (Part { tensor, block }, (first, first_sound)) =
+            (self.parts[instruction.write], reads[0]);
         let is_copy = reads.iter().all(|(part, _)| part.tensor == tensor);
         let is_exact = reads.iter().all(|(part, sound)| part.block == *sound);
-        let is_right = match step.action {
+        let is_right = match instruction.action {
             Action::Run { op, padding } => {
                 let op = &network.ops[op];
                 let tensors = reads.iter().map(|(part, _)| &part.tensor);
                 require(op.writes == [tensor] && tensors.eq(&op.reads), "has the wrong tensors")?;
                 let rule = op.rule.as_ref().ok_or("runs an operator without a rule")?;
-                return run(network, rule, &reads, padding, self.parts[step.write]);
+                return run(network, rule, &reads, padding, self.parts[instruction.write]);
             }
             Action::Slice => first_sound.common(&block) == Some(block),
             Action::Pad => is_exact && network.whole(tensor).common(&block) == Some(first.block),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Action, Network, Part, Script, Step};
+use crate::{Action, Instruction, Network, Part, Script};
 
 /// What one operator costs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,10 +17,10 @@ pub struct Cost {
     pub shared_bytes: u64,
 }
 
-/// Prices steps for the machine that will run them.
+/// Prices instructions for the machine that will run them.
 pub trait Target {
-    /// `None` if it cannot run this step. This is called millions of times.
-    fn cost(&mut self, step: &Step, parts: &[Part]) -> Option<Cost>;
+    /// `None` if it cannot run this instruction. This is called millions of times.
+    fn cost(&mut self, instruction: &Instruction, parts: &[Part]) -> Option<Cost>;
 }
 
 /// The bytes that the untiled network holds.
@@ -80,15 +80,15 @@ impl Estimate {
         network: &Network,
         profile: &Profile,
         ops: &Range<usize>,
-        Script { parts, steps }: &Script,
+        Script { parts, instructions }: &Script,
         target: &mut impl Target,
     ) -> Option<Self> {
         let bytes = |part: usize| network.bytes(parts[part].tensor, &parts[part].block);
         let mut last_reads = vec![None; parts.len()];
         let mut is_made = vec![false; parts.len()];
-        for (index, step) in steps.iter().enumerate() {
-            is_made[step.write] = true;
-            for &part in &step.reads {
+        for (index, instruction) in instructions.iter().enumerate() {
+            is_made[instruction.write] = true;
+            for &part in &instruction.reads {
                 let dies = is_made[part] || profile.ends[parts[part].tensor] <= ops.end;
                 last_reads[part] = dies.then_some(index);
             }
@@ -100,14 +100,14 @@ impl Estimate {
             estimate.work -= op.cost.work as i64;
         }
         let (mut live, mut tile_peak) = (profile.between[ops.start], 0);
-        for (index, step) in steps.iter().enumerate() {
-            let mut cost = target.cost(step, parts)?;
-            let dying = step
+        for (index, instruction) in instructions.iter().enumerate() {
+            let mut cost = target.cost(instruction, parts)?;
+            let dying = instruction
                 .reads
                 .iter()
                 .filter(|&&part| last_reads[part].take_if(|&mut last| last == index).is_some());
-            let (made, freed) = (bytes(step.write), dying.map(|&part| bytes(part)).sum());
-            if lies_in_place(network, step, parts) {
+            let (made, freed) = (bytes(instruction.write), dying.map(|&part| bytes(part)).sum());
+            if lies_in_place(network, instruction, parts) {
                 cost.shared_bytes = made;
             }
             let held = cost.held(live, made, freed);
@@ -115,7 +115,7 @@ impl Estimate {
             (estimate.peak_bytes, tile_peak) = (estimate.peak_bytes.max(held), tile_peak.max(held));
             estimate.lasting_bytes += cost.lasting_bytes as i64;
             estimate.work = estimate.work.saturating_add(cost.work as i64);
-            if matches!(step.action, Action::Run { op, .. } if op + 1 == ops.end) {
+            if matches!(instruction.action, Action::Run { op, .. } if op + 1 == ops.end) {
                 estimate.tile_peaks.push(std::mem::take(&mut tile_peak));
             }
         }
@@ -123,13 +123,13 @@ impl Estimate {
     }
 }
 
-fn lies_in_place(network: &Network, step: &Step, parts: &[Part]) -> bool {
-    let Action::Join(axis) = step.action else { return false };
+fn lies_in_place(network: &Network, instruction: &Instruction, parts: &[Part]) -> bool {
+    let Action::Join(axis) = instruction.action else { return false };
     let is_aligned = |&part: &usize| {
         let Part { tensor, block } = &parts[part];
         block.elements() * network.tensors[*tensor].element_bytes == network.bytes(*tensor, block)
     };
     network.joins_in_place
-        && parts[step.write].block.shape()[..axis].iter().all(|&size| size == 1)
-        && step.reads[..step.reads.len() - 1].iter().all(is_aligned)
+        && parts[instruction.write].block.shape()[..axis].iter().all(|&size| size == 1)
+        && instruction.reads[..instruction.reads.len() - 1].iter().all(is_aligned)
 }

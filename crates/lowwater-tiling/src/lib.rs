@@ -1,17 +1,18 @@
 //! Chooses regions of a network to compute tile by tile, so that their wide tensors never exist
 //! whole. It knows no framework, and no operator by name. `docs/tiling.md` has the method.
 //!
-//! A front end describes its model as a [`Network`], and prices steps as a [`Target`]. [`search`]
-//! returns the tilings that trade memory against work, and [`Script::new`] spells out one
-//! [`Region`] as steps, which [`Script::check`] proves and the front end turns into its operators.
+//! A front end describes its model as a [`Network`], and prices instructions as a [`Target`].
+//! [`search`] returns the tilings that trade memory against work, and [`Script::new`] spells out one
+//! [`Region`] as instructions, which [`Script::check`] proves and the front end turns into its
+//! operators.
 //!
 //! ```
-//! use lowwater_tiling::{Cost, Network, Op, Part, Rule, Script, Step, Target, Tensor, search};
+//! use lowwater_tiling::{Cost, Instruction, Network, Op, Part, Rule, Script, Target, Tensor, search};
 //!
 //! struct ByElement;
 //! impl Target for ByElement {
-//!     fn cost(&mut self, step: &Step, parts: &[Part]) -> Option<Cost> {
-//!         let work = parts[step.write].block.elements();
+//!     fn cost(&mut self, instruction: &Instruction, parts: &[Part]) -> Option<Cost> {
+//!         let work = parts[instruction.write].block.elements();
 //!         Some(Cost { work, lasting_bytes: 100, ..Cost::default() })
 //!     }
 //! }
@@ -49,5 +50,5 @@ pub use check::Fault;
 pub use estimate::{Cost, Target};
 pub use network::{Axes, Network, Op, Padding, Rule, Tensor, Window};
 pub use region::{Edges, Halo, Region};
-pub use script::{Action, Part, Script, Step};
+pub use script::{Action, Instruction, Part, Script};
 pub use search::{Tiling, search};

@@ -1,17 +1,17 @@
-//! Spells a region out as steps that slice, pad, run and join.
+//! Spells a region out as instructions that slice, pad, run and join.
 
 use smallvec::{SmallVec, smallvec};
 
 use crate::demand::Demand;
 use crate::{Block, Halo, Network, RANK, Region};
 
-/// The steps that stand for a region's operators. The last writes the region's whole output.
+/// The instructions that stand for a region's operators. The last writes the region's whole output.
 #[derive(Clone, Debug, Default)]
 pub struct Script {
-    /// What the steps read and write. One that no step writes is a whole input of the region.
+    /// What the instructions read and write. One that none writes is a whole input of the region.
     pub parts: Vec<Part>,
     /// In a good order. Any that respects reads and writes is right.
-    pub steps: Vec<Step>,
+    pub instructions: Vec<Instruction>,
 }
 
 /// An array of its own, which holds a block of one of the network's tensors.
@@ -25,7 +25,7 @@ pub struct Part {
 
 /// One new operator. The blocks of its parts give its offsets and amounts.
 #[derive(Clone, Debug)]
-pub struct Step {
+pub struct Instruction {
     /// What it does.
     pub action: Action,
     /// Parts, by index.
@@ -34,7 +34,7 @@ pub struct Step {
     pub write: usize,
 }
 
-/// What a step does.
+/// What an instruction does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     /// Copies a smaller block.
@@ -102,8 +102,8 @@ struct Writer<'a> {
     inputs: Vec<usize>,
     /// By operator, from the region's first.
     held: Vec<Option<Held>>,
-    /// The steps that slice off a halo for a later tile.
-    halos: Vec<Step>,
+    /// The instructions that slice off a halo for a later tile.
+    halos: Vec<Instruction>,
 }
 
 impl<'a> Writer<'a> {
@@ -172,9 +172,9 @@ impl<'a> Writer<'a> {
         let tensor = self.network.ops[op].writes[0];
         let mut part = None;
         if let Some(kept) = task.kept {
-            let steps = self.script.steps.len();
+            let instructions = self.script.instructions.len();
             part = Some(self.fetch(tensor, kept)?);
-            self.halos.extend(self.script.steps.drain(steps..));
+            self.halos.extend(self.script.instructions.drain(instructions..));
         }
         if let Some((fresh, demand)) = task.fresh {
             let made = self.run(index, &demand)?;
@@ -200,7 +200,7 @@ impl<'a> Writer<'a> {
         }
         let padding = demand.covered.margins(&self.script.parts[reads[0]].block);
         let made = Part { tensor: self.network.ops[op].writes[0], block: demand.output };
-        Some(self.step(Action::Run { op, padding }, reads, made))
+        Some(self.instruction(Action::Run { op, padding }, reads, made))
     }
 
     fn fetch(&mut self, tensor: usize, block: Block) -> Option<usize> {
@@ -249,13 +249,13 @@ impl<'a> Writer<'a> {
     fn copy(&mut self, action: Action, reads: SmallVec<[usize; 2]>, block: Block) -> Option<usize> {
         let tensor = self.script.parts[reads[0]].tensor;
         let can_copy = self.network.tensors[tensor].can_copy;
-        can_copy.then(|| self.step(action, reads, Part { tensor, block }))
+        can_copy.then(|| self.instruction(action, reads, Part { tensor, block }))
     }
 
-    fn step(&mut self, action: Action, reads: SmallVec<[usize; 2]>, made: Part) -> usize {
+    fn instruction(&mut self, action: Action, reads: SmallVec<[usize; 2]>, made: Part) -> usize {
         let write = self.script.parts.len();
         self.script.parts.push(made);
-        self.script.steps.push(Step { action, reads, write });
+        self.script.instructions.push(Instruction { action, reads, write });
         write
     }
 
@@ -264,8 +264,8 @@ impl<'a> Writer<'a> {
         let Self { mut script, halos, .. } = self;
         let mut order: Vec<_> = (0..script.parts.len()).map(|part| (part, part)).collect();
         halos.iter().for_each(|halo| order[halo.write].0 = order[halo.reads[0]].0);
-        script.steps.extend(halos);
-        script.steps.sort_by_key(|step| order[step.write]);
+        script.instructions.extend(halos);
+        script.instructions.sort_by_key(|instruction| order[instruction.write]);
         script
     }
 }

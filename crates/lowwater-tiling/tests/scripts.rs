@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use lowwater_tiling::{
-    Action, Cost, Edges, Halo, Network, Op, Padding, Part, Region, Rule, Script, Step, Target,
-    Tensor, Window, search,
+    Action, Cost, Edges, Halo, Instruction, Network, Op, Padding, Part, Region, Rule, Script,
+    Target, Tensor, Window, search,
 };
 
 /// Rows of values. Tensors here have two axes that matter.
@@ -84,19 +84,22 @@ fn evaluate(network: &Network) -> Vec<Image> {
     values
 }
 
-fn perform(network: &Network, wholes: &[Image], Script { parts, steps }: &Script) -> Image {
+fn perform(network: &Network, wholes: &[Image], Script { parts, instructions }: &Script) -> Image {
     let mut values = vec![None; parts.len()];
-    for part in (0..parts.len()).filter(|&part| steps.iter().all(|step| step.write != part)) {
+    for part in (0..parts.len())
+        .filter(|&part| instructions.iter().all(|instruction| instruction.write != part))
+    {
         values[part] = Some(wholes[parts[part].tensor].clone());
     }
-    for step in steps {
-        let inputs: Vec<&Image> = step.reads.iter().map(|&x| values[x].as_ref().unwrap()).collect();
-        let (from, to) = (parts[step.reads[0]].block, parts[step.write].block);
+    for instruction in instructions {
+        let inputs: Vec<&Image> =
+            instruction.reads.iter().map(|&x| values[x].as_ref().unwrap()).collect();
+        let (from, to) = (parts[instruction.reads[0]].block, parts[instruction.write].block);
         let moved = |y, x| {
             at(inputs[0], y + to.0[1].start - from.0[1].start, x + to.0[2].start - from.0[2].start)
         };
-        assert!(step.reads.len() <= network.most_joined);
-        values[step.write] = Some(match step.action {
+        assert!(instruction.reads.len() <= network.most_joined);
+        values[instruction.write] = Some(match instruction.action {
             Action::Slice => image(to.shape(), |y, x| moved(y, x).unwrap()),
             Action::Pad => image(to.shape(), |y, x| moved(y, x).unwrap_or(0)),
             Action::Join(1) => inputs.iter().flat_map(|&rows| rows.clone()).collect(),
@@ -117,7 +120,7 @@ fn perform(network: &Network, wholes: &[Image], Script { parts, steps }: &Script
             }
         });
     }
-    values[steps.last().unwrap().write].take().unwrap()
+    values[instructions.last().unwrap().write].take().unwrap()
 }
 
 fn random_sizes(rng: &mut Rng, mut left: i64) -> Vec<i64> {
@@ -157,14 +160,14 @@ fn a_damaged_script_that_passes_its_check_is_still_right() {
         let (ops, edges) = (0..network.ops.len(), [Edges::Padded, Edges::Cropped][rng.usize(..2)]);
         let region = Region { ops: ops.clone(), grid, halo: Halo::Kept, edges };
         let mut script = Script::new(&network, &region).unwrap();
-        let (steps, parts) = (script.steps.len(), script.parts.len());
-        let step = &mut script.steps[rng.usize(..steps)];
-        let span = &mut script.parts[step.write].block.0[rng.usize(1..3)];
+        let (instructions, parts) = (script.instructions.len(), script.parts.len());
+        let instruction = &mut script.instructions[rng.usize(..instructions)];
+        let span = &mut script.parts[instruction.write].block.0[rng.usize(1..3)];
         match rng.u8(..4) {
             0 => span.end += 1,
             1 => (span.start, span.end) = (span.start + 1, span.end + 1),
-            2 => step.reads[0] = rng.usize(..parts),
-            _ => script.steps.swap(rng.usize(..steps), rng.usize(..steps)),
+            2 => instruction.reads[0] = rng.usize(..parts),
+            _ => script.instructions.swap(rng.usize(..instructions), rng.usize(..instructions)),
         }
         if script.check(&network, ops).is_ok() {
             let wholes = evaluate(&network);
@@ -179,8 +182,12 @@ fn a_damaged_script_that_passes_its_check_is_still_right() {
 struct ByElement;
 
 impl Target for ByElement {
-    fn cost(&mut self, step: &Step, parts: &[Part]) -> Option<Cost> {
-        Some(Cost { work: parts[step.write].block.elements(), lasting_bytes: 1, ..Cost::default() })
+    fn cost(&mut self, instruction: &Instruction, parts: &[Part]) -> Option<Cost> {
+        Some(Cost {
+            work: parts[instruction.write].block.elements(),
+            lasting_bytes: 1,
+            ..Cost::default()
+        })
     }
 }
 

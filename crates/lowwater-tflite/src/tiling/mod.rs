@@ -90,15 +90,16 @@ impl<'a> Tiler<'a> {
         constants: &mut FxHashMap<NewTensor, usize>,
     ) {
         let mut indices = Vec::from_iter(script.parts.iter().map(|part| part.tensor));
-        for (position, step) in script.steps.iter().enumerate() {
-            let (mut operator, operands) = self.spell(step, &script.parts);
+        for (position, instruction) in script.instructions.iter().enumerate() {
+            let (mut operator, operands) = self.spell(instruction, &script.parts);
             let mut add = |tensor| {
                 edit.tensors.push(tensor);
                 edit.tensors.len() - 1
             };
-            if position + 1 < script.steps.len() {
-                let part = &script.parts[step.write];
-                indices[step.write] = add(NewTensor::Part(part.tensor, self.own_shape(part)));
+            if position + 1 < script.instructions.len() {
+                let part = &script.parts[instruction.write];
+                indices[instruction.write] =
+                    add(NewTensor::Part(part.tensor, self.own_shape(part)));
             }
             let mut index = |operand| match operand {
                 Operand::Part(part) => indices[part],
@@ -108,7 +109,7 @@ impl<'a> Tiler<'a> {
                 }
             };
             let inputs = operands.into_iter().map(|operand| operand.map(&mut index)).collect();
-            operator.operands = Some((inputs, indices[step.write]));
+            operator.operands = Some((inputs, indices[instruction.write]));
             edit.operators.push(operator);
         }
     }

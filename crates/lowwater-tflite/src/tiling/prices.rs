@@ -1,6 +1,6 @@
 //! What an operator costs the interpreter, for the search.
 
-use lowwater_tiling::{Action, Cost, Part, RANK, Shape, Step, Target};
+use lowwater_tiling::{Action, Cost, Instruction, Part, RANK, Shape, Target};
 use rustc_hash::FxHashMap;
 
 use super::Tiler;
@@ -30,8 +30,8 @@ pub(super) fn cost(call: Call, device: Device, sharing: Kernels) -> Cost {
     }
 }
 
-/// All on which a step's cost depends: its kind, its tensor, whether it pads, and the shapes of
-/// its first input and its output.
+/// All on which an instruction's cost depends: its kind, its tensor, whether it pads, and the
+/// shapes of its first input and its output.
 type Key = (std::mem::Discriminant<Action>, usize, bool, Shape, Shape);
 
 pub(super) struct Prices<'a> {
@@ -46,25 +46,26 @@ impl<'a> Prices<'a> {
 }
 
 impl Target for Prices<'_> {
-    fn cost(&mut self, step: &Step, parts: &[Part]) -> Option<Cost> {
-        let (read, written) = (&parts[step.reads[0]], &parts[step.write]);
-        let pads = matches!(step.action, Action::Run { padding, .. } if padding != [[0; 2]; RANK]);
-        let kind = std::mem::discriminant(&step.action);
+    fn cost(&mut self, instruction: &Instruction, parts: &[Part]) -> Option<Cost> {
+        let (read, written) = (&parts[instruction.reads[0]], &parts[instruction.write]);
+        let pads =
+            matches!(instruction.action, Action::Run { padding, .. } if padding != [[0; 2]; RANK]);
+        let kind = std::mem::discriminant(&instruction.action);
         let key = (kind, written.tensor, pads, read.block.shape(), written.block.shape());
-        *self.known.entry(key).or_insert_with(|| price(self.tiler, step, parts))
+        *self.known.entry(key).or_insert_with(|| price(self.tiler, instruction, parts))
     }
 }
 
 /// Makes the operator that the file would hold, so that the kernels' own rules apply to it.
-fn price(tiler: &Tiler, step: &Step, parts: &[Part]) -> Option<Cost> {
+fn price(tiler: &Tiler, instruction: &Instruction, parts: &[Part]) -> Option<Cost> {
     let main = &tiler.model.subgraphs[0];
     // Padding for a wide dilation can pass what a file may hold.
-    let written = &parts[step.write];
+    let written = &parts[instruction.write];
     i32::try_from(
         written.block.elements().saturating_mul(main.tensors[written.tensor].element.bytes()),
     )
     .ok()?;
-    let (new, operands) = tiler.spell(step, parts);
+    let (new, operands) = tiler.spell(instruction, parts);
     let like = |old: usize, shape| Tensor { name: String::new(), shape, ..main.tensors[old] };
     let part = |part: &Part| like(part.tensor, tiler.own_shape(part));
     let (mut tensors, mut inputs, mut added) = (vec![part(written)], Vec::new(), 0);

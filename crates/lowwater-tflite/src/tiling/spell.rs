@@ -1,6 +1,6 @@
-//! A script's step as a TFLite operator.
+//! A script's instruction as a TFLite operator.
 
-use lowwater_tiling::{Action, Part, RANK, Step};
+use lowwater_tiling::{Action, Instruction, Part, RANK};
 
 use super::Tiler;
 use super::rules::{CHANNELS, filter_axis};
@@ -14,8 +14,12 @@ pub(super) enum Operand {
 
 impl Tiler<'_> {
     /// The operator, whose operands are still to be numbered, and its inputs.
-    pub(super) fn spell(&self, step: &Step, parts: &[Part]) -> (NewOperator, Vec<Option<Operand>>) {
-        let (read, written) = (&parts[step.reads[0]], &parts[step.write]);
+    pub(super) fn spell(
+        &self,
+        instruction: &Instruction,
+        parts: &[Part],
+    ) -> (NewOperator, Vec<Option<Operand>>) {
+        let (read, written) = (&parts[instruction.reads[0]], &parts[instruction.write]);
         let missing = RANK - self.own_shape(written).len();
         let ints = |shape, values: &[i64]| {
             let values = values.iter().map(|&value| value as i32).collect();
@@ -25,10 +29,11 @@ impl Tiler<'_> {
         let pairs = |pairs: &[[i64; 2]; RANK]| {
             ints(vec![(RANK - missing) as u64, 2], pairs[missing..].as_flattened())
         };
-        let mut inputs = Vec::from_iter(step.reads.iter().map(|&part| Some(Operand::Part(part))));
+        let mut inputs =
+            Vec::from_iter(instruction.reads.iter().map(|&part| Some(Operand::Part(part))));
         let mut new =
             NewOperator { origin: None, builtin: ("", 0), is_padded: false, operands: None };
-        match step.action {
+        match instruction.action {
             Action::Slice => {
                 let begin = read.block.margins(&written.block).map(|[before, _]| before);
                 inputs.extend([list(&begin), list(&written.block.shape())]);
@@ -56,7 +61,9 @@ impl Tiler<'_> {
                         _ => NewTensor::Kept((*index)?),
                     }))
                 };
-                inputs.extend(old.inputs.iter().enumerate().skip(step.reads.len()).map(constant));
+                inputs.extend(
+                    old.inputs.iter().enumerate().skip(instruction.reads.len()).map(constant),
+                );
                 match old.builtin() {
                     "PAD" | "PADV2" => inputs[1] = pairs(&padding),
                     "RESHAPE" => _ = inputs.splice(1.., [list(&written.block.shape())]),

@@ -29,13 +29,20 @@ pub(super) struct Explorer<'a, T> {
     target: &'a mut T,
     /// A lower peak is of no use.
     floor_bytes: u64,
-    pub steps_left: i64,
+    pub instructions_left: i64,
     pub choices: Vec<Choice>,
 }
 
 impl<'a, T: Target> Explorer<'a, T> {
     pub fn new(network: &'a Network, profile: &'a Profile, target: &'a mut T, floor: u64) -> Self {
-        Self { network, profile, target, floor_bytes: floor, steps_left: 0, choices: Vec::new() }
+        Self {
+            network,
+            profile,
+            target,
+            floor_bytes: floor,
+            instructions_left: 0,
+            choices: Vec::new(),
+        }
     }
 
     /// Strips along each axis, in the two styles that differ most.
@@ -169,12 +176,12 @@ impl<'a, T: Target> Explorer<'a, T> {
     }
 
     fn estimate(&mut self, region: &Region) -> Option<Estimate> {
-        if self.steps_left <= 0 {
+        if self.instructions_left <= 0 {
             return None;
         }
-        self.steps_left -= region.ops.len() as i64;
+        self.instructions_left -= region.ops.len() as i64;
         let script = Script::new(self.network, region)?;
-        self.steps_left -= script.steps.len() as i64;
+        self.instructions_left -= script.instructions.len() as i64;
         Estimate::new(self.network, self.profile, &region.ops, &script, self.target)
     }
 }

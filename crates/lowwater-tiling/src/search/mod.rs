@@ -14,8 +14,8 @@ use crate::{Network, Region, Target};
 use combine::combine;
 use grids::Explorer;
 
-/// The steps that may be priced at an effort of 1.
-const STEPS: f64 = 4e6;
+/// The instructions that may be priced at an effort of 1.
+const INSTRUCTIONS: f64 = 4e6;
 
 /// The most rounds of close looks.
 const ROUNDS: usize = 6;
@@ -46,11 +46,11 @@ impl Tiling {
 pub fn search(network: &Network, target: &mut impl Target, effort: f64) -> Vec<Tiling> {
     let profile = Profile::new(network);
     let (runs, floor_bytes) = runs::promising(network, &profile);
-    let steps = (STEPS * effort) as i64;
+    let instructions = (INSTRUCTIONS * effort) as i64;
     let mut explorer = Explorer::new(network, &profile, target, floor_bytes);
-    explorer.steps_left = steps / 2;
+    explorer.instructions_left = instructions / 2;
     runs.iter().for_each(|run| explorer.look_roughly(run));
-    explorer.steps_left += steps / 2;
+    explorer.instructions_left += instructions / 2;
 
     let mut studied = BTreeSet::new();
     let mut tilings = combine(network, &profile, &explorer.choices);
