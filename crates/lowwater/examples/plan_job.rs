@@ -4,9 +4,10 @@ use lowwater::job::{self, Rank};
 use lowwater::{Goal, Options, format};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
     let graphs = [
-        format::graph_from_json(&std::fs::read_to_string("tests/fixtures/rank0.json")?)?,
-        format::graph_from_json(&std::fs::read_to_string("tests/fixtures/rank1.json")?)?,
+        format::graph_from_json(&std::fs::read_to_string(folder.join("rank0.json"))?)?,
+        format::graph_from_json(&std::fs::read_to_string(folder.join("rank1.json"))?)?,
     ];
     let backends = format::backends_from_toml("[[backend]]\nname = 'npu'\nsupported = ['conv']")?;
 
