@@ -67,7 +67,7 @@ impl Planned<'_> {
         }
     }
 
-    /// What each budget costs this job, with any copies between back ends. See [`sweep`].
+    /// What each budget costs this job, with any copies between back ends. See [`sweep()`].
     pub fn sweep(&self, options: &Options) -> Result<Vec<Point>, SweepError> {
         let ranks: Vec<_> = self.ranks.iter().map(|rank| (&*rank.graph, rank.bounded)).collect();
         sweep(&ranks, 0..=u64::MAX, options)
