@@ -370,3 +370,12 @@ def test_a_step_that_is_traced_anew_at_every_call_ends_up_recorded():
         step(model, torch.ones(2, 2)).backward()
         graphs.append(lowwater.plan_of(step).graphs)
     assert graphs == [1] * 8 + [0] * 2
+
+
+def test_a_view_that_crosses_a_break_may_be_changed_in_place():
+    def loss(layer, x):
+        out, chosen = layer(x).clone(), x.view(-1, 8)[:, 0] > 0
+        out.view(-1, 8)[chosen] += layer(x.view(-1, 8)[chosen])
+        return out.square().mean()
+
+    assert_close_to_eager(loss, nn.Linear(8, 8), torch.randn(2, 6, 8))

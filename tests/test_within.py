@@ -22,7 +22,8 @@ def preference(models, _optimizers):
 def adversaries(models, optimizers):
     (maker, judge), (make, judging) = models, optimizers
     fake = maker(X)
-    (judge(fake.detach()).mean() - judge(X).mean()).backward()
+    loss = judge(fake.detach()).mean() - judge(X).mean()
+    loss.backward()
     judging.step()
     (-judge(fake).mean()).backward()
     make.step()

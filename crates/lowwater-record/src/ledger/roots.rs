@@ -50,14 +50,17 @@ impl Ledger {
     /// The contents of `value` are gone. If it is a root, nothing is made from it again: what is
     /// resident stays so, and what has been dropped is lost.
     pub fn spoil(&mut self, value: ValueId) {
-        let calls = if self.is_root(value) {
-            self.fallout(value, |state| state.is_resident).calls
-        } else {
-            Vec::new()
-        };
+        let fallout = self.is_root(value).then(|| self.fallout(value, |state| state.is_resident));
         self.end_hold(value);
         self.free(value);
-        self.forbid(calls);
+        if let Some(Fallout { calls, frontier, strands_a_value }) = fallout {
+            // An earlier backward could repeat the calls between, and a plan for it still may.
+            let last: FxHashSet<_> = frontier.iter().filter_map(|&it| self.writer(it)).collect();
+            for &call in calls.iter().filter(|call| strands_a_value || last.contains(call)) {
+                self.course.calls[call].repeatable = false;
+            }
+            self.retire_all(calls);
+        }
         self.settle(value);
     }
 
@@ -83,13 +86,13 @@ impl Ledger {
         let calls = &self.course.calls[first..];
         let is_missed = |&value: &ValueId| self.is_kept(value) && !self.is_resident(value);
         if !calls.iter().flat_map(|call| &call.writes).any(is_missed) {
-            self.forbid((first.index()..self.course.calls.len()).map(CallId::new));
+            self.course.calls[first..].iter_mut().for_each(|call| call.repeatable = false);
+            self.retire_all((first.index()..self.course.calls.len()).map(CallId::new));
         }
     }
 
-    fn forbid(&mut self, calls: impl IntoIterator<Item = CallId>) {
+    fn retire_all(&mut self, calls: impl IntoIterator<Item = CallId>) {
         for call in calls {
-            self.course.calls[call].repeatable = false;
             if self.can_repeat[call] {
                 self.retire(call).into_iter().for_each(|operand| self.settle(operand));
             }

@@ -97,10 +97,6 @@ class Known:
     def plain_bytes(self) -> int:
         return self.needs.plain + CALLERS_SCALARS
 
-    @property
-    def whole_bytes(self) -> int:
-        return self.slicing.plain_bytes(self.needs)
-
     def growth_to(self, needs: _core.Needs, largest_weight: int) -> float:
         """How many times larger another step is, to judge by its forward."""
         ours = (self.needs.largest, self.needs.lean_forward, self.largest_weight)

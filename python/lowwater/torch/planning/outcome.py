@@ -17,21 +17,22 @@ class Outcome:
     budget: int = 0
     graphs: int = 1
     input_bytes: int | None = None
-    _step: object = None
+    _earlier: Known | None = None
     _plan: tuple[object, Plan] | None = field(default=None, repr=False)
 
-    def note(self, step: object, known: Known | None, budget: int) -> None:
-        """Of the steps in one block, the one that needs most is reported."""
-        is_larger = self.known is None or (known and known.whole_bytes >= self.known.whole_bytes)
-        if step == self._step or is_larger:
-            self._step, self.known = step, known
-        self.budget = budget
+    def start_step(self) -> None:
+        self._earlier, self.known = self._largest(), None
 
     def plan(self) -> Plan | None:
-        if self.known is None:
+        if (known := self._largest()) is None:
             return None
-        state = (self.known, self.budget, self.account.peak)
+        state = (known, self.budget, self.account.peak)
         if self._plan is None or self._plan[0] != state:
             with self.courses.lock:
                 self._plan = state, self.courses.report(*state, self.graphs)
         return self._plan[1]
+
+    def _largest(self) -> Known | None:
+        """Of the steps in one block, the one that needs most is reported."""
+        steps = filter(None, (self.known, self._earlier))
+        return max(steps, key=lambda k: k.slicing.plain_bytes(k.needs), default=None)

@@ -57,6 +57,7 @@ class Decisions:
         self._known: Known | None = None
         """The course that this step is expected to take."""
         self._budget = 0
+        outcome.start_step()
         self._earlier_budget = outcome.budget
         """That of the steps before it in one block, whose peak is the block's."""
         self._largest_weight = 0
@@ -111,7 +112,7 @@ class Decisions:
         step, courses = self._step, self._courses
         with courses.lock:
             if step.waking_bytes and courses.roomy is not None:
-                self._outcome.note(self._first_node, courses.roomy[1], self._limit.granted)
+                self._outcome.known, self._outcome.budget = courses.roomy[1], self._limit.granted
                 return
             step.waking_bytes = 0
             trained = step.trained()
@@ -156,7 +157,7 @@ class Decisions:
             known.sightings, known.input_bytes = known.sightings + 1, self._outcome.input_bytes
             courses.remember(known)
             budget = max(self._budget, known.budget or 0, self._earlier_budget)
-            self._outcome.note(self._first_node, known, budget)
+            self._outcome.known, self._outcome.budget = known, budget
             size, weights = self._outcome.input_bytes, sum(w.nbytes for w in step.trained())
             is_roomy = (
                 max(measured, known.plain_bytes) + weights < (limit.bytes or 0) // _DOZING_SHARE
@@ -202,7 +203,7 @@ class Decisions:
         """Expect a backward like that of `known`. With `seeds`, the sources are still to guard."""
         step, limit = self._step, self._limit
         self._known, self._budget = known, limit.grant(budget)
-        self._outcome.note(self._first_node, known, budget)
+        self._outcome.known, self._outcome.budget = known, budget
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth))
@@ -262,7 +263,10 @@ class Decisions:
                     return
                 if hard is not None and outputs_bytes > hard / _OUTPUTS_SHARE:
                     self.is_waiting, self._budget = True, hard
-                    self._outcome.note(self._first_node, known or self._rehearse((), NEVER), hard)
+                    self._outcome.known, self._outcome.budget = (
+                        known or self._rehearse((), NEVER),
+                        hard,
+                    )
                     return
         finest = needs.largest // 64 if self._courses.settings.may_split else NEVER
         known = self._rehearse(seeds, finest)

@@ -10,6 +10,7 @@ from lowwater.errors import CaptureError
 from lowwater.torch import compat
 from lowwater.torch.kernels import subclasses
 from lowwater.torch.running.lines import running_line
+from lowwater.torch.trace import map_leaves
 from lowwater.torch.tracing import staged
 from lowwater.torch.tracing.capture.template import Returned, Used
 from lowwater.torch.tracing.invocation import Invocation
@@ -42,6 +43,11 @@ def call(invocation: Invocation, args: Sequence[Any], owner: Owner) -> list[Any]
     torch.set_grad_enabled(template.leaves_grad_enabled)
 
     def output(returned: Returned) -> Any:
+        if returned.result is not None and returned.window is not None:
+            window = map_leaves(
+                returned.window, template.symbols.substitute(invocation.shape.sizes)
+            )
+            return results[returned.result].as_strided(*window)
         if returned.result is not None:
             return results[returned.result]
         if returned.argument is not None:

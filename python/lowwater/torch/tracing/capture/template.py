@@ -48,6 +48,8 @@ class Returned:
     result: int | None = None
     argument: int | None = None
     number: Any = None
+    window: tuple[Any, ...] | None = None
+    """The shape, strides and offset by which it views its result."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ class Template:
         self.leaves_grad_enabled = torch.is_grad_enabled()
 
         self._made: list[Tensor] = []
-        self.returned = [self._classify(output, fakes) for output in returned]
+        self.returned = [self._classify(output, fakes, returned) for output in returned]
         self.bumped = [p for p, t in tensors.items() if compat.version(t) != before[p][1]]
         """The arguments whose version counter the forward advances."""
         snapshots, write_backs = set(), []
@@ -226,12 +228,19 @@ class Template:
     def _refs(self, tensor: Tensor) -> tuple[Any, ...]:
         return tuple(map(self._recorder.ref, subclasses.unwrap(tensor)))
 
-    def _classify(self, output: Any, fakes: list[Any]) -> Returned:
+    def _classify(self, output: Any, fakes: list[Any], outputs: Sequence[Any]) -> Returned:
         if not isinstance(output, Tensor):
             return Returned(number=self.symbols.plain(output))
         for position, fake in enumerate(fakes):
             if output is fake:
                 return Returned(argument=position)
+        # Autograd must know it for a view, in case either is changed in place.
+        base = compat.base_of(output)
+        is_view = base is not output and any(base is other for other in outputs)
+        is_alike = (base.dtype, base.requires_grad) == (output.dtype, output.requires_grad)
+        if is_view and is_alike and subclasses.wrapping_of(output) is None:
+            ref = self._recorder.ref(output)
+            return Returned(self._result(base), window=(ref.shape, ref.stride, ref.offset))
         return Returned(result=self._result(output))
 
     def _result(self, tensor: Tensor) -> int:
