@@ -43,7 +43,7 @@ impl SharedCoarse {
     }
 
     #[inline]
-    pub fn set(&self, value: Coarse) {
+    fn set(&self, value: Coarse) {
         self.0.store(value.0, Relaxed);
     }
 
@@ -52,6 +52,12 @@ impl SharedCoarse {
     #[inline]
     pub fn offer(&self, value: Coarse) {
         self.set(self.get().min(value));
+    }
+
+    /// For a bound that only one thread writes at a time.
+    #[inline]
+    pub fn raise_to(&self, value: Coarse) {
+        self.set(self.get().max(value));
     }
 
     #[inline]

@@ -3,11 +3,14 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use fearless_simd::{f64x8, prelude::*};
+use fearless_simd::{f32x8, f64x8, prelude::*};
 
 use super::bvh::{Bvh, LANES, unrolled};
 
 pub type Lanes<S> = f64x8<S>;
+
+/// A run is measured in halves, since the sums for all of it would not fit AVX2's registers.
+const HALF: usize = LANES / 2;
 
 /// What a walk is for. Its methods must be inlined, to be compiled for the walk's instructions.
 pub trait Visitor<S: Simd> {
@@ -17,7 +20,7 @@ pub trait Visitor<S: Simd> {
         false
     }
 
-    /// Whether any lane needs `node`, whose box is at these squared distances.
+    /// Whether any lane needs points of `node` that are at these squared distances or further.
     fn enters(&mut self, node: usize, gaps: Lanes<S>) -> bool;
 
     /// Takes the squared distances to each point of a run. Those past its end mean nothing.
@@ -30,6 +33,8 @@ pub struct Packet<'a, S: Simd> {
     bvh: &'a Bvh,
     /// One for each dimension.
     coordinates: Vec<Lanes<S>>,
+    /// The same in the tree's sketch.
+    sketched: Vec<f32x8<S>>,
     waiting: Vec<usize>,
     /// About how many vector operations the walks have taken.
     pub work: usize,
@@ -39,7 +44,8 @@ impl<'a, S: Simd> Packet<'a, S> {
     #[inline(always)]
     pub fn new(simd: S, bvh: &'a Bvh) -> Self {
         let coordinates = vec![Lanes::splat(simd, 0.0); bvh.dimensions];
-        Self { simd, bvh, coordinates, waiting: Vec::new(), work: 0 }
+        let sketched = vec![f32x8::splat(simd, 0.0); bvh.dimensions];
+        Self { simd, bvh, coordinates, waiting: Vec::new(), sketched, work: 0 }
     }
 
     /// Takes the points at `indices` among `queries`, which are in the tree's units.
@@ -49,6 +55,11 @@ impl<'a, S: Simd> Packet<'a, S> {
             let point = &queries[index * self.bvh.dimensions..];
             for (lanes, &value) in self.coordinates.iter_mut().zip(point) {
                 lanes[lane] = value;
+            }
+        }
+        if let Some(sketch) = &self.bvh.sketch {
+            for (axis, lanes) in self.coordinates.iter().enumerate() {
+                self.sketched[axis] = f32x8::from_fn(self.simd, |at| sketch.place(axis, lanes[at]));
             }
         }
     }
@@ -70,7 +81,7 @@ impl<'a, S: Simd> Packet<'a, S> {
     #[inline(always)]
     pub fn walk_from(&mut self, mut index: usize, visitor: &mut impl Visitor<S>) {
         let bvh = self.bvh;
-        let (mut boxes, mut runs) = (0, 0);
+        let (mut boxes, mut sketched, mut measured) = (0, 0, 0);
         loop {
             boxes += 1;
             if !visitor.ignores(index) && visitor.enters(index, self.gaps(index)) {
@@ -80,8 +91,15 @@ impl<'a, S: Simd> Packet<'a, S> {
                     index = self.descend(index, index + node.right as usize, centre <= node.border);
                     continue;
                 }
-                for run in node.runs() {
-                    runs += 1;
+                for (number, run) in node.runs().enumerate() {
+                    if let Some(sketch) = &bvh.sketch {
+                        sketched += 1;
+                        let bound = sketch.bound(self.simd, &self.sketched, index, number);
+                        if !visitor.enters(index, bound) {
+                            continue;
+                        }
+                    }
+                    measured += 1;
                     let distances = self.distances(&bvh.coordinates[run.start * bvh.dimensions..]);
                     visitor.scan(run, &distances);
                 }
@@ -89,7 +107,8 @@ impl<'a, S: Simd> Packet<'a, S> {
             let Some(next) = self.waiting.pop() else { break };
             index = next;
         }
-        self.work += boxes * (6 * bvh.dimensions + 40) + runs * LANES * (3 * bvh.dimensions + 6);
+        self.work += boxes * (6 * bvh.dimensions + 40)
+            + (sketched / 3 + measured) * LANES * (3 * bvh.dimensions + 6);
     }
 
     /// Returns one child of `parent`, and leaves the other waiting.
@@ -118,21 +137,28 @@ impl<'a, S: Simd> Packet<'a, S> {
     #[inline(always)]
     pub fn distances(&self, run: &[f64]) -> [Lanes<S>; LANES] {
         unrolled!(self.bvh, |dimensions, squares| {
-            let mut rest = &run[..LANES * dimensions];
-            let queries = &self.coordinates[..dimensions];
-            let mut points: [&[f64]; LANES] = [&[]; LANES];
-            for point in &mut points {
-                (*point, rest) = rest.split_at(dimensions);
-            }
-            let mut sums = [Lanes::splat(self.simd, 0.0); LANES];
-            for axis in 0..dimensions {
-                for index in 0..LANES {
-                    let gap = queries[axis] - points[index][axis];
-                    sums[index] += if squares { gap * gap } else { gap.abs() };
-                }
-            }
-            sums
+            let [a, b, c, d] = self.sums(run, dimensions, squares);
+            let [e, f, g, h] = self.sums(&run[HALF * dimensions..], dimensions, squares);
+            [a, b, c, d, e, f, g, h]
         })
+    }
+
+    #[inline(always)]
+    fn sums(&self, half: &[f64], dimensions: usize, squares: bool) -> [Lanes<S>; HALF] {
+        let mut rest = &half[..HALF * dimensions];
+        let queries = &self.coordinates[..dimensions];
+        let mut points: [&[f64]; HALF] = [&[]; HALF];
+        for point in &mut points {
+            (*point, rest) = rest.split_at(dimensions);
+        }
+        let mut sums = [Lanes::splat(self.simd, 0.0); HALF];
+        for axis in 0..dimensions {
+            for (sum, point) in sums.iter_mut().zip(points) {
+                let gap = queries[axis] - point[axis];
+                *sum += if squares { gap * gap } else { gap.abs() };
+            }
+        }
+        sums
     }
 }
 

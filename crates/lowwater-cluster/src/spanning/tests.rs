@@ -199,6 +199,23 @@ fn threads_do_not_change_the_edges() {
     }
 }
 
+/// Only in up to three dimensions are whole cells bounded, and columns of zeros change no distance.
+#[test]
+fn bounds_on_the_cells_of_large_components_do_not_change_the_edges() {
+    for seed in 0..2 * SHAPES {
+        let (dimensions, k) = (1 + seed % 5 % 3, [1, 4][seed / SHAPES]);
+        let narrow = coordinates(&mut Rng::with_seed(seed as u64), seed % SHAPES, 9000, dimensions);
+        let widen = |point: &[f64]| [point, &[0.0; 3][dimensions - 1..]].concat();
+        let wide: Vec<f64> = narrow.chunks(dimensions).flat_map(widen).collect();
+        let metric = if seed % 7 < 2 { Metric::Manhattan } else { Metric::Euclidean };
+        let tree = |coordinates, dimensions| {
+            let points = Points::new(coordinates, dimensions).unwrap();
+            spanning_tree(points, &Options { metric, ..with_k(k) }).unwrap()
+        };
+        assert!(tree(&narrow, dimensions) == tree(&wide, 4), "seed {seed}");
+    }
+}
+
 #[test]
 fn row_order_does_not_change_the_edges_where_lengths_differ() {
     let coordinates = coordinates(&mut Rng::with_seed(2), 1, 3000, 2);

@@ -7,6 +7,11 @@ use rayon::prelude::*;
 
 use crate::spanning::coarse::{Coarse, SharedCoarse};
 
+const COMPONENTS_PER_TASK: usize = 4096;
+
+/// About how many points are asked which component is the largest.
+const SAMPLE: usize = 1024;
+
 /// What is known of a point's least edge to an alien.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Target {
@@ -62,7 +67,7 @@ impl Outlook {
     /// `target` is a position, or one of [`Target`]'s constants.
     #[inline(always)]
     pub fn store(&self, floor: Coarse, target: u32) {
-        self.floor.set(self.floor.get().max(floor));
+        self.floor.raise_to(floor);
         self.target.store(target, Relaxed);
     }
 }
@@ -72,7 +77,6 @@ pub struct Forest {
     pub components: Vec<u32>,
     pub outlooks: Vec<Outlook>,
     pub edges: Vec<[u32; 2]>,
-    sizes: Vec<u32>,
 }
 
 impl Forest {
@@ -85,7 +89,6 @@ impl Forest {
             components: (0..cores.len() as u32).into_par_iter().collect(),
             outlooks: cores.par_iter().map(outlook).collect(),
             edges: Vec::with_capacity(cores.len()),
-            sizes: Vec::new(),
         }
     }
 
@@ -95,46 +98,53 @@ impl Forest {
 
     /// The largest component would search the longest, and need not: all the others take an edge.
     pub fn resting(&self) -> u32 {
-        (0..).zip(&self.sizes).max_by_key(|&(_, size)| size).map_or(0, |(component, _)| component)
+        let step = self.components.len().div_ceil(SAMPLE);
+        let mut sample: Vec<u32> = self.components.iter().step_by(step).copied().collect();
+        sample.sort_unstable();
+        sample.chunk_by(u32::eq).max_by_key(|same| same.len()).map_or(0, |same| same[0])
     }
 
     /// Adds each component's chosen edge, given by the position that it starts from.
     pub fn merge(&mut self, choices: Vec<u32>) {
-        let (resting, edges) = (self.resting() as usize, std::mem::take(&mut self.edges));
-        let end = |component: usize| match self.outlooks[choices[component] as usize].target() {
+        let resting = self.resting() as usize;
+        let (outlooks, components) = (&self.outlooks[..], &self.components[..]);
+        let end = |component: usize| match outlooks[choices[component] as usize].target() {
             Target::At(position) => position,
             _ => unreachable!("a chosen edge is known"),
         };
-        let link = |component: usize| {
-            if component == resting {
-                return ([0; 2], AtomicU32::new(component as u32));
-            }
-            let end = end(component);
-            ([choices[component], end as u32], AtomicU32::new(self.components[end]))
-        };
-        let (old, mut links) = (edges.len(), (edges, Vec::new()));
-        links.par_extend((0..choices.len()).into_par_iter().map(link));
-        let (mut edges, mut parents): (Vec<[u32; 2]>, Vec<AtomicU32>) = links;
+        let next = |own: usize| if own == resting { own } else { components[end(own)] as usize };
         // The order of edges is total, so the only cycles are of two components with one edge.
-        let (mut numbers, mut roots) = (choices, 0);
-        for component in 0..parents.len() {
-            let parent = *parents[component].get_mut() as usize;
-            let is_root =
-                (parent >= component) & (*parents[parent].get_mut() as usize == component);
-            *parents[component].get_mut() = select_unpredictable(is_root, component, parent) as u32;
-            edges[old + component - roots] = edges[old + component];
-            numbers[component] = roots as u32;
-            roots += usize::from(is_root);
+        let parent = |own: usize| {
+            let other = next(own);
+            let is_root = (other >= own) & (next(other) == own);
+            AtomicU32::new(select_unpredictable(is_root, own, other) as u32)
+        };
+        let parents: Vec<AtomicU32> = (0..choices.len()).into_par_iter().map(parent).collect();
+
+        // Each task keeps its edges, and turns its roots' choices into their numbers among its own.
+        let mut numbers = choices;
+        let tasks = numbers.par_chunks_mut(COMPONENTS_PER_TASK).enumerate().map(|(task, own)| {
+            let (mut edges, mut roots) = (vec![[0; 2]; own.len()], 0);
+            for (index, choice) in own.iter_mut().enumerate() {
+                let (start, component) = (*choice as usize, task * COMPONENTS_PER_TASK + index);
+                edges[index - roots] = [start, outlooks[start].end_or(start).0].map(|it| it as u32);
+                *choice = roots as u32;
+                roots += usize::from(parents[component].load(Relaxed) as usize == component);
+            }
+            edges.truncate(own.len() - roots);
+            (edges, roots as u32)
+        });
+        let (mut firsts, mut count) = (Vec::new(), 0);
+        for (edges, roots) in tasks.collect::<Vec<_>>() {
+            self.edges.extend_from_slice(&edges);
+            firsts.push(count);
+            count += roots;
         }
-        edges.truncate(edges.len() - roots);
-        self.edges = edges;
-        let number = |component| numbers[root(&parents, component)];
+        let number = |component| {
+            let root = root(&parents, component);
+            firsts[root / COMPONENTS_PER_TASK] + numbers[root]
+        };
         let numbers: Vec<u32> = (0..parents.len()).into_par_iter().map(number).collect();
-        let mut sizes = vec![0; roots];
-        for (component, &number) in numbers.iter().enumerate() {
-            sizes[number as usize] += self.sizes.get(component).unwrap_or(&1);
-        }
-        self.sizes = sizes;
         self.components
             .par_iter_mut()
             .for_each(|component| *component = numbers[*component as usize]);

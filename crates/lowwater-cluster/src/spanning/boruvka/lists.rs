@@ -4,44 +4,53 @@
 //! block of points takes each step together, in a loop with no branch, whose loads overlap.
 
 use std::hint::select_unpredictable;
-use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::Rank;
 use super::forest::Target;
-use super::round::{POINTS_PER_TASK, Round, keep};
+use super::round::{Round, keep};
+use super::{Rank, interior};
 use crate::spanning::bvh::sum;
 use crate::spanning::coarse::Coarse;
 use crate::spanning::packet::set_bits;
 use crate::spanning::prefetch::prefetch;
 
-const BLOCK: usize = 512;
+/// The most points in a cell, which is a subtree whose points take each step together.
+pub const CELL: usize = 512;
 
-/// Returns the points that could still win. Each then has a target that is an alien, or none.
-pub fn contenders(round: &Round) -> Vec<Vec<u32>> {
-    let count = round.components.len();
-    let starts = (0..count).into_par_iter().step_by(POINTS_PER_TASK);
-    starts.map(|start| contenders_among(round, start..count.min(start + POINTS_PER_TASK))).collect()
+const CELLS_PER_TASK: usize = 16;
+
+/// Returns the points of `cells` that could still win. Each then has a target that is an alien, or
+/// none.
+pub fn contenders(round: &Round, cells: &[usize]) -> Vec<Vec<u32>> {
+    cells.par_chunks(CELLS_PER_TASK).map(|cells| contenders_among(round, cells)).collect()
 }
 
-fn contenders_among(round: &Round, positions: Range<usize>) -> Vec<u32> {
+fn contenders_among(round: &Round, cells: &[usize]) -> Vec<u32> {
     let (mut contenders, mut open) =
-        (Vec::with_capacity(positions.len()), Vec::with_capacity(BLOCK));
-    for start in positions.clone().step_by(BLOCK) {
+        (Vec::with_capacity(cells.len() * CELL), Vec::with_capacity(CELL));
+    for &cell in cells {
+        let node = &round.bvh.nodes[cell];
         open.clear();
-        open.extend(start as u32..positions.end.min(start + BLOCK) as u32);
-        round.narrow(&mut open);
-        contenders.extend_from_slice(&open);
-        keep(&mut open, |position| needs_its_list(round, position));
-        round.narrow(&mut open);
+        open.extend(node.start..node.end);
+        if round.is_first() {
+            contenders.extend_from_slice(&open);
+        } else {
+            round.narrow(&mut open);
+            interior::narrow(round, cell, &mut open);
+            contenders.extend_from_slice(&open);
+            keep_those_without_edges(round, &mut open);
+            round.narrow(&mut open);
+        }
         for &position in &open {
             prefetch(round.neighbours.list(position as usize));
             prefetch(round.bvh.point(position as usize));
         }
-        match (round.bvh.dimensions, round.bvh.ruler.sums_squares()) {
-            (2, true) => glance_at_all::<2>(round, &mut open),
-            (3, true) => glance_at_all::<3>(round, &mut open),
+        match (round.bvh.dimensions, round.bvh.ruler.sums_squares(), round.neighbours.has_cores) {
+            (2, true, false) => glance_at_all::<2, false>(round, &mut open),
+            (2, true, true) => glance_at_all::<2, true>(round, &mut open),
+            (3, true, false) => glance_at_all::<3, false>(round, &mut open),
+            (3, true, true) => glance_at_all::<3, true>(round, &mut open),
             _ => {}
         }
         open.iter().for_each(|&position| read_list(round, position as usize));
@@ -51,25 +60,29 @@ fn contenders_among(round: &Round, positions: Range<usize>) -> Vec<u32> {
     contenders
 }
 
-/// A point whose edge still ends at an alien offers that instead.
-#[inline(always)]
-fn needs_its_list(round: &Round, position: usize) -> bool {
-    let (component, outlook) = (round.components[position], &round.outlooks[position]);
-    let (end, is_unlisted) = outlook.end_or(position);
-    let stands = round.components[end] != component;
-    round.radii[component as usize].offer(select_unpredictable(
-        stands,
-        outlook.floor.get(),
-        Coarse::FAR,
-    ));
-    !stands & !is_unlisted
+/// Leaves the points that need their lists. One whose edge still ends at an alien offers that.
+fn keep_those_without_edges(round: &Round, open: &mut Vec<u32>) {
+    // Beside atomic stores, the compiler would read these anew for each point.
+    let (components, outlooks, radii) = (round.components, round.outlooks, &round.radii[..]);
+    let (mut standing, mut count) = ([0; CELL], 0);
+    keep(open, |position| {
+        let (end, is_unlisted) = outlooks[position].end_or(position);
+        let stands = components[end] != components[position];
+        standing[count % CELL] = position as u32;
+        count += usize::from(stands);
+        !stands & !is_unlisted
+    });
+    for &position in &standing[..count] {
+        radii[components[position as usize] as usize]
+            .offer(outlooks[position as usize].floor.get());
+    }
 }
 
 /// A bit for each entry of the list.
 #[inline(always)]
-fn listed_aliens(round: &Round, position: usize) -> u16 {
-    let (list, component) = (round.neighbours.list(position), round.components[position]);
-    let is_alien = |other: u32| u16::from(round.components[other as usize] != component);
+fn listed_aliens(components: &[u32], position: usize, list: &[u32]) -> u16 {
+    let component = components[position];
+    let is_alien = |other: u32| u16::from(components[other as usize] != component);
     let (fours, rest) = list.as_chunks::<4>();
     let add = |bits: u16, &other: &u32| 2 * bits + is_alien(other);
     fours
@@ -78,44 +91,52 @@ fn listed_aliens(round: &Round, position: usize) -> u16 {
         .fold(rest.iter().rev().fold(0, add), |bits, four| four.iter().rev().fold(bits, add))
 }
 
-/// Leaves the points that need a closer look.
-fn glance_at_all<const DIMENSIONS: usize>(round: &Round, open: &mut Vec<u32>) {
-    let (points, _) = round.bvh.coordinates.as_chunks::<DIMENSIONS>();
-    let mut aliens = [0; BLOCK];
-    for (aliens, &position) in aliens.iter_mut().zip(&*open) {
-        *aliens = listed_aliens(round, position as usize);
-    }
-    let mut aliens = aliens.iter().copied();
-    keep(open, |position| {
-        let length_to = |other: usize| sum(&points[position], &points[other], true);
-        !glance(round, position, aliens.next().unwrap_or(0), length_to)
-    });
-}
+/// Does what [`read_list`] would where the first alien clearly wins, or there is none, and leaves the
+/// points that need a closer look.
+#[inline(never)]
+fn glance_at_all<const DIMENSIONS: usize, const HAS_CORES: bool>(
+    round: &Round,
+    open: &mut Vec<u32>,
+) {
+    // With one length for all, one check of an index serves them all.
+    let (components, count) = (round.components, round.components.len());
+    let points = &round.bvh.coordinates.as_chunks::<DIMENSIONS>().0[..count];
+    let (outlooks, cores) = (&round.outlooks[..count], &round.neighbours.cores[..count]);
+    let (neighbours, radii) = (round.neighbours, &round.radii[..]);
+    let core_of = |position: usize| if HAS_CORES { cores[position] } else { 0.0 };
 
-/// Does what [`read_list`] would if the first alien clearly wins, or there is none, and says if so.
-#[inline(always)]
-fn glance(round: &Round, position: usize, aliens: u16, length_to: impl Fn(usize) -> f64) -> bool {
-    let (list, cores) = (round.neighbours.list(position), &round.neighbours.cores);
-    let entry = |bits: u16| list[(bits | 1 << (list.len() - 1)).trailing_zeros() as usize] as usize;
-    let (first, next) = (entry(aliens), entry(aliens & aliens.wrapping_sub(1)));
-    let [length, next_length] = [first, next].map(|other| Coarse::of(length_to(other)));
-    let (core, other_core) = (cores[position], cores[first]);
-    let floor = length.max(Coarse::of(core));
-    let is_clear =
-        (length < next_length) & ((other_core <= core) | (Coarse::of(other_core) < next_length));
-    let weight = select_unpredictable(aliens == 0, Coarse::FAR, floor.max(Coarse::of(other_core)));
-    round.radii[round.components[position] as usize].offer(weight);
-    let unsettled = select_unpredictable(aliens == 0, Target::UNLISTED, Target::LISTED);
-    let (floor, target) =
-        select_unpredictable(is_clear, (weight, first as u32), (floor, unsettled));
-    round.outlooks[position].store(floor, target);
-    is_clear | (aliens == 0)
+    // The first two aliens, for which the last entry stands in, and whether there is any.
+    let mut entries = [([0; 2], false); CELL];
+    let is_first = round.is_first();
+    for (entries, &position) in entries.iter_mut().zip(&*open) {
+        let list = neighbours.list(position as usize);
+        let aliens = if is_first { 3 } else { listed_aliens(components, position as usize, list) };
+        let entry = |bits: u16| list[(bits | 1 << (list.len() - 1)).trailing_zeros() as usize];
+        *entries = ([entry(aliens), entry(aliens & aliens.wrapping_sub(1))], aliens != 0);
+    }
+    let mut entries = entries.iter().copied();
+    keep(open, |position| {
+        let ([first, next], has_aliens) = entries.next().unwrap_or_default();
+        let length_to = |other| Coarse::of(sum(&points[position], &points[other as usize], true));
+        let (length, next_length) = (length_to(first), length_to(next));
+        let (core, other_core) = (core_of(position), core_of(first as usize));
+        let floor = length.max(Coarse::of(core));
+        let is_clear = (length < next_length)
+            & ((other_core <= core) | (Coarse::of(other_core) < next_length));
+        let weight =
+            select_unpredictable(has_aliens, floor.max(Coarse::of(other_core)), Coarse::FAR);
+        radii[components[position] as usize].offer(weight);
+        let unsettled = select_unpredictable(has_aliens, Target::LISTED, Target::UNLISTED);
+        let (floor, target) = select_unpredictable(is_clear, (weight, first), (floor, unsettled));
+        outlooks[position].store(floor, target);
+        has_aliens & !is_clear
+    });
 }
 
 #[inline]
 fn read_list(round: &Round, position: usize) {
     let (list, component) = (round.neighbours.list(position), round.components[position]);
-    let aliens = u64::from(listed_aliens(round, position));
+    let aliens = u64::from(listed_aliens(round.components, position, list));
     let (mut least, mut floor) = (Rank::NO_EDGE, 0.0);
     // The last entry bounds the points that are not listed, so it counts even if it is no alien.
     for index in set_bits(aliens | 1 << (list.len() - 1)) {

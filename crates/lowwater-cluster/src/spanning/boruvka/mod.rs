@@ -4,6 +4,7 @@
 //! their list of neighbours, or are known to have none that could win; only the rest search.
 
 mod forest;
+mod interior;
 mod lists;
 mod round;
 mod sweep;
@@ -54,10 +55,19 @@ pub fn span(bvh: &Bvh, neighbours: &Neighbours, job: &Job) -> Result<Vec<[u32; 2
     let of_point = |at: usize| Least { core: Coarse::of(neighbours.cores[at]), row: bvh.rows[at] };
     let of_leaf = |leaf: Range<usize>| leaf.map(of_point).reduce(join).unwrap_or_default();
     let least = bvh.summarise(of_leaf, join);
+    let cells = bvh.subtrees(lists::CELL);
     while forest.count() > 1 {
         let round = Round::new(bvh, neighbours, &forest, &least);
-        let contenders = lists::contenders(&round);
-        round.search(job, &contenders)?;
+        let awake = cells.iter().filter(|&&cell| !round.rests(cell));
+        let (inner, outer): (Vec<_>, _) =
+            awake.partition(|&&cell| interior::is_inner(&round, cell));
+        let mut contenders = Vec::new();
+        // The cells on the components' borders bring the radii down for the others.
+        for cells in [outer, inner] {
+            let found = lists::contenders(&round, &cells);
+            round.search(job, &found)?;
+            contenders.extend(found);
+        }
         let choices = round.choices(contenders);
         forest.merge(choices);
         job.report(share_done(forest.count(), bvh.count()))?;

@@ -13,7 +13,10 @@ use crate::spanning::dense;
 use crate::spanning::job::{Job, Search};
 use crate::spanning::neighbours::{Neighbours, points_per_task};
 
-pub const POINTS_PER_TASK: usize = 4096;
+/// The label of a node whose points are in several components.
+pub const MIXED: u32 = u32::MAX;
+
+const POINTS_PER_TASK: usize = 4096;
 const SEARCHERS_PER_TASK: usize = 256;
 /// A sweep finds edges that cannot win yet, and later rounds use them.
 const ROUNDS_SERVED_BY_A_SWEEP: usize = 3;
@@ -22,6 +25,8 @@ pub struct Round<'a> {
     pub bvh: &'a Bvh,
     pub neighbours: &'a Neighbours,
     pub components: &'a [u32],
+    /// The component of each node, or [`MIXED`].
+    pub labels: Vec<u32>,
     pub outlooks: &'a [Outlook],
     pub least: &'a [Least],
     /// The least squared weight of any edge yet seen to leave each component. Which thread lowers
@@ -39,7 +44,24 @@ impl<'a> Round<'a> {
     ) -> Self {
         let radii = (0..forest.count()).map(|_| SharedCoarse::new(Coarse::FAR)).collect();
         let Forest { components, outlooks, .. } = forest;
-        Self { bvh, neighbours, components, outlooks, least, radii, resting: forest.resting() }
+        let of_leaf = |leaf| {
+            let own: &[u32] = &components[leaf];
+            let differences = own.iter().fold(0, |bits, &other| bits | other ^ own[0]);
+            if differences == 0 { own[0] } else { MIXED }
+        };
+        let labels = bvh.summarise(of_leaf, |a, b| if a == b { a } else { MIXED });
+        let resting = forest.resting();
+        Self { bvh, neighbours, components, labels, outlooks, least, radii, resting }
+    }
+
+    /// Whether each point is still a component of its own.
+    pub fn is_first(&self) -> bool {
+        self.radii.len() == self.components.len()
+    }
+
+    /// Whether all the points below `node` are of the component that takes no edge.
+    pub fn rests(&self, node: usize) -> bool {
+        self.labels[node] == self.resting
     }
 
     #[inline]
@@ -96,6 +118,9 @@ impl<'a> Round<'a> {
 
     /// Finds the least edges that the lists could not.
     pub fn search(&self, job: &Job, contenders: &[Vec<u32>]) -> Result<(), Error> {
+        if contenders.is_empty() {
+            return Ok(());
+        }
         self.seed_radii();
         let searchers_among = |contenders: &Vec<u32>| {
             let mut searchers = contenders.clone();
@@ -108,16 +133,15 @@ impl<'a> Round<'a> {
         if searchers.is_empty() {
             return Ok(());
         }
-        let tree = walk::Labelled::new(self);
         let try_tree = |sample: usize| {
-            tree.search(job, &searchers[sample..][..LANES.min(searchers.len() - sample)])
+            walk::search(self, job, &searchers[sample..][..LANES.min(searchers.len() - sample)])
         };
         match dense::choose(self.bvh, job, searchers.len(), ROUNDS_SERVED_BY_A_SWEEP, try_tree) {
             Search::Dense => sweep::search(self, job, searchers),
             Search::Tree => searchers
                 .par_chunks(SEARCHERS_PER_TASK.min(points_per_task(self.bvh, Search::Tree, 1)))
                 .try_for_each(|searchers| {
-                    tree.search(job, searchers);
+                    walk::search(self, job, searchers);
                     job.go_on()
                 }),
         }

@@ -4,61 +4,38 @@ use std::ops::Range;
 
 use fearless_simd::{dispatch, mask64x8, prelude::*};
 
-use super::round::Round;
+use super::round::{MIXED, Round};
 use crate::spanning::bvh::LANES;
 use crate::spanning::coarse::Coarse;
 use crate::spanning::job::Job;
 use crate::spanning::packet::{Lanes, Packet, Visitor, set_bits};
 
-/// The label of a node whose points are in several components.
-const MIXED: u32 = u32::MAX;
-
-/// The tree, with the component of each node.
-pub struct Labelled<'a> {
-    round: &'a Round<'a>,
-    labels: Vec<u32>,
+/// Searches for those of `searchers` that still must. Returns the work done.
+pub fn search(round: &Round, job: &Job, searchers: &[u32]) -> usize {
+    dispatch!(job.level, simd => search_with(simd, round, searchers))
 }
 
-impl<'a> Labelled<'a> {
-    pub fn new(round: &'a Round<'a>) -> Self {
-        let of_leaf = |leaf| {
-            let components: &[u32] = &round.components[leaf];
-            let differences =
-                components.iter().fold(0, |bits, &other| bits | other ^ components[0]);
-            if differences == 0 { components[0] } else { MIXED }
-        };
-        Self { round, labels: round.bvh.summarise(of_leaf, |a, b| if a == b { a } else { MIXED }) }
-    }
-
-    /// Searches for those of `searchers` that still must. Returns the work done.
-    pub fn search(&self, job: &Job, searchers: &[u32]) -> usize {
-        dispatch!(job.level, simd => self.search_with(simd, searchers))
-    }
-
-    #[inline(always)]
-    fn search_with<S: Simd>(&self, simd: S, searchers: &[u32]) -> usize {
-        let mut packet = Packet::new(simd, self.round.bvh);
-        let mut searchers = searchers.iter().map(|&position| position as usize);
-        while let Some(first) = searchers.find(|&position| self.round.must_search(position)) {
-            let (mut positions, mut count) = ([first; LANES], 1);
-            for position in
-                searchers.by_ref().filter(|&at| self.round.must_search(at)).take(LANES - 1)
-            {
-                positions[count] = position;
-                count += 1;
-            }
-            let mut least = LeastEdges::new(simd, self, positions, count);
-            packet.walk(positions, &mut least);
-            least.finish();
+#[inline(always)]
+fn search_with<S: Simd>(simd: S, round: &Round, searchers: &[u32]) -> usize {
+    let mut packet = Packet::new(simd, round.bvh);
+    let mut searchers = searchers.iter().map(|&position| position as usize);
+    while let Some(first) = searchers.find(|&position| round.must_search(position)) {
+        let (mut positions, mut count) = ([first; LANES], 1);
+        for position in searchers.by_ref().filter(|&at| round.must_search(at)).take(LANES - 1) {
+            positions[count] = position;
+            count += 1;
         }
-        packet.work
+        let mut least = LeastEdges::new(simd, round, positions, count);
+        packet.walk(positions, &mut least);
+        least.finish();
     }
+    packet.work
 }
 
 /// Each lane's least edge so far. Components and positions are floats, to share the lanes' masks.
 struct LeastEdges<'a, S: Simd> {
     simd: S,
-    tree: &'a Labelled<'a>,
+    round: &'a Round<'a>,
     positions: [usize; LANES],
     /// How many lanes search.
     count: usize,
@@ -79,13 +56,12 @@ struct LeastEdges<'a, S: Simd> {
 
 impl<'a, S: Simd> LeastEdges<'a, S> {
     #[inline(always)]
-    fn new(simd: S, tree: &'a Labelled<'a>, positions: [usize; LANES], count: usize) -> Self {
-        let round = tree.round;
+    fn new(simd: S, round: &'a Round<'a>, positions: [usize; LANES], count: usize) -> Self {
         let components = positions.iter().map(|&at| round.components[at]);
         let far = Lanes::splat(simd, f64::INFINITY);
         let mut least = Self {
             simd,
-            tree,
+            round,
             positions,
             count,
             label: components.reduce(|a, b| if a == b { a } else { MIXED }).unwrap_or(MIXED),
@@ -104,7 +80,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
 
     #[inline(always)]
     fn share_radii(&mut self) {
-        let round = self.tree.round;
+        let round = self.round;
         let radius = |lane: usize| &round.radii[round.components[self.positions[lane]] as usize];
         for lane in set_bits(self.weights.simd_lt(self.limits).to_bitmask()) {
             radius(lane).lower_to(Coarse::of(self.weights[lane]));
@@ -124,7 +100,7 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
 
     #[inline(always)]
     fn finish(&self) {
-        let round = self.tree.round;
+        let round = self.round;
         for lane in 0..self.count {
             let (position, weight) = (self.positions[lane], self.weights[lane]);
             if weight <= self.limits[lane] || weight < self.skipped[lane] {
@@ -142,14 +118,14 @@ impl<'a, S: Simd> LeastEdges<'a, S> {
 impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
     #[inline(always)]
     fn ignores(&self, node: usize) -> bool {
-        self.tree.labels[node] == self.label && self.label != MIXED
+        self.round.labels[node] == self.label && self.label != MIXED
     }
 
     #[inline(always)]
     fn enters(&mut self, node: usize, gaps: Lanes<S>) -> bool {
-        let round = self.tree.round;
+        let round = self.round;
         let weights = gaps.max(self.cores.max(round.least[node].core.least()));
-        let has_aliens = self.components.simd_ne(f64::from(self.tree.labels[node]));
+        let has_aliens = self.components.simd_ne(f64::from(round.labels[node]));
         let improves = self.improves(weights, gaps, round.least[node].row);
         let is_needed = (has_aliens & weights.simd_le(self.limits) & improves).any_true();
         if !is_needed {
@@ -160,7 +136,7 @@ impl<S: Simd> Visitor<S> for LeastEdges<'_, S> {
 
     #[inline(always)]
     fn scan(&mut self, run: Range<usize>, distances: &[Lanes<S>; LANES]) {
-        let round = self.tree.round;
+        let round = self.round;
         let before = self.weights;
         for (position, &lengths) in run.zip(distances) {
             let weights = lengths.max(self.cores.max(round.neighbours.cores[position]));

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::morton::{self, Cell, Keyed};
-use super::{Bvh, LANES, LEAF, Node};
+use super::{Bvh, LANES, LEAF, Node, Sketch};
 use crate::metric::Ruler;
 use crate::spanning::prefetch::prefetch;
 use crate::{Coordinate, Metric, Points};
@@ -33,7 +33,9 @@ impl Bvh {
         };
         Builder { points, scale }.fill(part, Some(&root));
         let rows = order.par_iter().map(|keyed| keyed.row() as u32).collect();
-        Self { dimensions, ruler: Ruler { metric, scale }, rows, nodes, bounds, coordinates }
+        let ruler = Ruler { metric, scale };
+        let bvh = Self { dimensions, ruler, rows, nodes, bounds, coordinates, sketch: None };
+        Self { sketch: Sketch::new(&bvh), ..bvh }
     }
 }
 

@@ -3,9 +3,11 @@
 
 pub mod build;
 pub mod morton;
+mod sketch;
 
 use std::ops::Range;
 
+use self::sketch::Sketch;
 use crate::metric::Ruler;
 
 /// How many points search together, and how many are measured together.
@@ -68,6 +70,7 @@ pub struct Bvh {
     pub bounds: Vec<[f64; 2]>,
     /// Padded, so that a full run can be read from any position.
     pub coordinates: Vec<f64>,
+    pub sketch: Option<Sketch>,
 }
 
 impl Bvh {

@@ -29,6 +29,8 @@ const NEIGHBOURS_PER_TASK: usize = 1 << 20;
 pub struct Neighbours {
     /// The squared core distance at each position.
     pub cores: Vec<f64>,
+    /// Whether `k` is above 1, so that they are not all 0.
+    pub has_cores: bool,
     width: usize,
     lists: Vec<u32>,
 }
@@ -68,7 +70,7 @@ impl Neighbours {
             let done = done.fetch_add(points, Relaxed) + points;
             job.report(SHARE_OF_WORK * done as f64 / count as f64)
         })?;
-        Ok(Self { cores, width, lists })
+        Ok(Self { cores, has_cores: k > 1, width, lists })
     }
 
     pub fn into_cores(self) -> Vec<f64> {
@@ -94,7 +96,11 @@ pub fn points_per_task(bvh: &Bvh, search: Search, count: usize) -> usize {
 
 /// Longer lists cost time and memory here, and save searches in Borůvka's rounds.
 fn list_width(dimensions: usize, k: usize) -> usize {
-    if dimensions <= 3 { (k + 5).clamp(8, 12) } else { 16 }
+    match dimensions {
+        ..=3 => (k + 5).clamp(8, 12),
+        4..=8 => (k + 2).clamp(10, 16),
+        _ => 16,
+    }
 }
 
 #[derive(Clone, Copy)]
