@@ -1,5 +1,8 @@
 """`lowwater shrink`, judged by the unmodified TFLite Micro interpreter."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from command_line import command, corruptions, in_process
@@ -463,6 +466,24 @@ def test_a_small_model_needs_more_to_load_than_to_run(shrink, capfd):
     assert run(shrunk, capfd, arena=answer["arena_bytes"]).total < answer["arena_bytes"] * 0.8
     with pytest.raises(RuntimeError):
         runtime.Interpreter.from_bytes(shrunk, arena_size=answer["arena_bytes"] - 16)
+
+
+@pytest.mark.parametrize("widths", [[600, 2], [400, 3, 300, 300, 3], [8, 900, 8, 500]])
+def test_the_arena_is_the_least_in_which_wide_layers_prepare(widths, shrink, capfd):
+    """Each fetch of a filter copies its zero points, which outweigh an image of one pixel."""
+    main = Model().main
+    x = main.input([1, 1, 1, 2], "int8")
+    for width in widths:
+        x = main.conv(x, width, 1)
+    main.output(x)
+    answer, shrunk = shrink(main.model.bytes(), "--word-size", 64)
+    assert run(shrunk, capfd, arena=answer["arena_bytes"]).total < answer["arena_bytes"] * 0.9
+    # The interpreter may crash when it runs out of room here.
+    less = answer["arena_bytes"] - 16
+    load = f"runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size={less})"
+    script = f"import sys; from tflite_micro import runtime; {load}"
+    failed = subprocess.run([sys.executable, "-c", script], input=shrunk, capture_output=True)
+    assert failed.returncode and b"Failed to allocate" in failed.stderr
 
 
 def test_kept_inputs_lie_under_nothing(shrink, capfd):

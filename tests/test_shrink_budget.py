@@ -237,6 +237,16 @@ def test_scratch_buffers_are_those_of_the_core(shrink):
     )
 
 
+def test_a_core_is_known_by_its_own_name(shrink):
+    file = bottleneck().bytes()
+    for name, kind in {
+        "ESP32-C3": "esp32",
+        "esp32s3": "esp32-s3",
+        "cortex-m0+": "cortex-m0",
+    }.items():
+        assert set(shrink(file, "--core", name)[0]["by_kernels"]) == {"reference", kind}
+
+
 def test_kept_inputs_are_tiled_too(fit):
     answer, _ = fit(bottleneck().bytes(), 50_000, "--keep-inputs")
     assert answer["regions"] and answer["variable_bytes"] == 40 * 40 * 2

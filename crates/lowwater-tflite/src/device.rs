@@ -1,5 +1,7 @@
 //! What will run the model.
 
+use std::str::FromStr;
+
 /// The interpreter's build, and what its caller needs of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Device {
@@ -48,6 +50,24 @@ pub enum Core {
     Esp32S3,
     /// The ESP32-P4.
     Esp32P4,
+}
+
+impl FromStr for Core {
+    type Err = &'static str;
+
+    /// Reads a processor's name, such as `cortex-m0+` or `ESP32-C3`.
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let name = name.to_lowercase().replace(['-', '_', ' '], "");
+        match (name.strip_prefix("cortexm"), name.strip_prefix("esp32")) {
+            (Some("0" | "0+" | "0plus" | "1" | "3" | "23"), _) => Ok(Self::CortexM0),
+            (Some("4" | "4f" | "7" | "7f" | "33" | "33f" | "35p"), _) => Ok(Self::CortexM4),
+            (Some("52" | "55" | "85"), _) => Ok(Self::CortexM55),
+            (_, Some("" | "s2" | "c2" | "c3" | "c5" | "c6" | "c61" | "h2")) => Ok(Self::Esp32),
+            (_, Some("s3")) => Ok(Self::Esp32S3),
+            (_, Some("p4")) => Ok(Self::Esp32P4),
+            _ => Err("name a Cortex-M or an ESP32, as in cortex-m0+, cortex-m4, esp32 or esp32-s3"),
+        }
+    }
 }
 
 /// The size of a pointer.

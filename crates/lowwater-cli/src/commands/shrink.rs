@@ -34,9 +34,10 @@ pub struct Arguments {
     /// The kernels that will run it.
     #[arg(long, value_enum, default_value = "any", ignore_case = true)]
     kernels: KernelsName,
-    /// The processor. By default, the arena has room for the kernels' scratch buffers on any.
-    #[arg(long, value_enum, ignore_case = true)]
-    core: Option<CoreName>,
+    /// The processor, as cortex-m4 or esp32-s3. By default, the arena has room for the kernels'
+    /// scratch buffers on any.
+    #[arg(long)]
+    core: Option<Core>,
     /// Leave the inputs intact, for a caller that reads them after the run.
     #[arg(long)]
     keep_inputs: bool,
@@ -51,23 +52,6 @@ pub struct Arguments {
     report: Option<PathBuf>,
     #[command(flatten)]
     threads: Threads,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum CoreName {
-    /// Also cortex-m3 and cortex-m23.
-    #[value(aliases = ["cortex-m3", "cortex-m23"])]
-    CortexM0,
-    /// Also cortex-m7 and cortex-m33.
-    #[value(aliases = ["cortex-m7", "cortex-m33"])]
-    CortexM4,
-    /// Also cortex-m52 and cortex-m85.
-    #[value(aliases = ["cortex-m52", "cortex-m85"])]
-    CortexM55,
-    /// Any ESP32 but the next two.
-    Esp32,
-    Esp32S3,
-    Esp32P4,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -89,15 +73,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
         Bits::Narrow => WordSize::Bits32,
         Bits::Wide => WordSize::Bits64,
     };
-    let core = arguments.core.map(|name| match name {
-        CoreName::CortexM0 => Core::CortexM0,
-        CoreName::CortexM4 => Core::CortexM4,
-        CoreName::CortexM55 => Core::CortexM55,
-        CoreName::Esp32 => Core::Esp32,
-        CoreName::Esp32S3 => Core::Esp32S3,
-        CoreName::Esp32P4 => Core::Esp32P4,
-    });
-    let kernels = arguments.kernels.into();
+    let (kernels, core) = (arguments.kernels.into(), arguments.core);
     let device = Device { kernels, core, word_size, keeps_inputs: arguments.keep_inputs };
     let result = with_bar("planning", arguments.threads.limits(None), |limits| {
         let options = Options::new(arguments.budget.unwrap_or_default()).with_limits(limits);
@@ -238,10 +214,9 @@ fn describe_kernels(answer: &mut Answer, shrunk: &Shrunk) {
         answer.lines.push("The arena in bytes, with each core's optimised kernels:".into());
         answer.lines.push(format!("  {:<16}{:>10}{:>10}", "", "before", "after"));
         for (name, [before, after]) in &shrunk.by_kernels {
-            let is_over = shrunk
-                .budget_bytes
-                .is_some_and(|budget| (shrunk.after.bytes..after.bytes).contains(&budget));
-            let remark = if is_over { "  over the budget: name it with --core" } else { "" };
+            let limit = shrunk.budget_bytes.unwrap_or(before.bytes);
+            let is_over = (shrunk.after.bytes..after.bytes).contains(&limit);
+            let remark = if is_over { "  too large: name it with --core" } else { "" };
             answer
                 .lines
                 .push(format!("  {name:<16}{:>10}{:>10}{remark}", before.bytes, after.bytes));

@@ -28,7 +28,8 @@ const SPARE_REQUESTS: u64 = 12;
 
 /// About what one more operator adds to the tail.
 pub(crate) fn operator_bytes(call: Call, build: Build, word: WordSize) -> u64 {
-    let records = call.records(build, word).into_iter().map(|it| it.next_multiple_of(ALIGNMENT));
+    let records = call.initial_records(build, word).chain(call.prepared_records(build, word));
+    let records = records.map(|it| it.next_multiple_of(ALIGNMENT));
     let options = call.operator.kernel().map_or(0, |kernel| word.pick(kernel.options_bytes));
     let handles = word.bytes() * call.scratch(build).map_or(0, |sizes| sizes.len() as u64);
     word.pick(NODE) + options + records.sum::<u64>() + handles
@@ -94,15 +95,19 @@ pub(super) fn arena(model: &Model, head: &Head, build: Build, word: WordSize) ->
         );
     }
 
+    for call in model.calls() {
+        call.initial_records(build, word).for_each(|bytes| tail.take(bytes, ALIGNMENT));
+    }
+    resources.values().for_each(|&bytes| tail.take(bytes, ALIGNMENT));
     let (mut requests, mut preparing) = (0, 0);
     let request_list = |requests| word.pick(SCRATCH_REQUEST) * (requests + SPARE_REQUESTS);
     for call in model.calls() {
-        call.records(build, word).into_iter().for_each(|bytes| tail.take(bytes, ALIGNMENT));
-        preparing = preparing.max(request_list(requests) + temporary_tensors(call, word));
+        call.prepared_records(build, word).for_each(|bytes| tail.take(bytes, ALIGNMENT));
+        let mut temporary = Stack { bytes: request_list(requests), word };
+        call.fetched(build).for_each(|tensor| temporary.take_full_tensor(tensor));
+        preparing = preparing.max(temporary.bytes + tail.bytes);
         requests += call.scratch(build).map_or(0, |sizes| sizes.len() as u64);
     }
-    resources.values().for_each(|&bytes| tail.take(bytes, ALIGNMENT));
-    preparing += tail.bytes;
 
     tail.take(word.bytes() * requests, word.bytes());
     tail.take(head.variable_bytes(), ALIGNMENT);
@@ -120,18 +125,6 @@ pub(super) fn arena(model: &Model, head: &Head, build: Build, word: WordSize) ->
     let (head_bytes, tail_bytes) = (head.bytes(), tail.bytes);
     let most = (head_bytes + tail_bytes).max(preparing).max(planning.iter().sum());
     Arena { bytes: most.next_multiple_of(ALIGNMENT), head_bytes, tail_bytes }
-}
-
-/// The most that a kernel holds of full tensors as it prepares. Many fetch each one twice.
-fn temporary_tensors(call: Call, word: WordSize) -> u64 {
-    let mut temporary = Stack { bytes: 0, word };
-    let operands = call.operator.inputs.iter().flatten().chain(&call.operator.outputs);
-    operands.for_each(|&tensor| temporary.take_full_tensor(&call.tensors[tensor]));
-    let fetches = match call.operator.builtin() {
-        "FULLY_CONNECTED" | "SVDF" | "UNIDIRECTIONAL_SEQUENCE_LSTM" | "SLICE" => 1,
-        _ => 2,
-    };
-    fetches * temporary.bytes.next_multiple_of(word.bytes())
 }
 
 /// The bytes of each resource variable, by its shared name.

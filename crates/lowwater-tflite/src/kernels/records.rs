@@ -1,4 +1,5 @@
-//! What a kernel keeps in the tail of the arena. Pairs of sizes are for 32 bits and for 64.
+//! What a kernel keeps in the tail of the arena, and what it borrows as it prepares. Pairs of sizes
+//! are for 32 bits and for 64.
 
 use super::{Call, product};
 use crate::WordSize;
@@ -9,11 +10,40 @@ use crate::model::{Element, Tensor};
 /// Each of the two tables of an int16 softmax.
 const LOOKUP_BYTES: u64 = 2 * 513;
 
-impl Call<'_> {
-    /// The sizes of its persistent buffers, each of which is aligned to 16. Its options are apart.
-    pub fn records(self, build: Build, word: WordSize) -> Vec<u64> {
-        let Some(kernel) = self.operator.kernel() else { return Vec::new() };
-        let state = match (self.operator.builtin(), build) {
+impl<'a> Call<'a> {
+    /// The sizes of the persistent buffers that it takes before any kernel prepares. Each is aligned
+    /// to 16. Its options are apart.
+    pub fn initial_records(self, build: Build, word: WordSize) -> impl Iterator<Item = u64> {
+        let state = self.state_bytes(build).map(|sizes| word.pick(sizes));
+        let buffers = self.signal_buffers(word).into_iter().flatten();
+        state.into_iter().chain(buffers).map(|bytes| bytes.min(u32::MAX.into()))
+    }
+
+    /// Those that it takes as it prepares.
+    pub fn prepared_records(self, build: Build, word: WordSize) -> impl Iterator<Item = u64> {
+        let sums = self.cmsis_weight_sums().filter(|_| build == Build::Cmsis(Arm::HeliumForSpeed));
+        let records = self.sized_by_tensors(build, word).into_iter().flatten().chain(sums);
+        records.map(|bytes| bytes.min(u32::MAX.into()))
+    }
+
+    /// The tensors that it fetches as it prepares. Each fetch holds a copy until it has done so.
+    pub fn fetched(self, build: Build) -> impl Iterator<Item = &'a Tensor<'a>> {
+        let (inputs, output) = (|position| self.input(position), self.output());
+        let again = match (self.operator.builtin(), build) {
+            ("TRANSPOSE_CONV", _) => [inputs(1), inputs(2), output],
+            ("CONV_2D" | "DEPTHWISE_CONV_2D", _)
+            | ("MEAN" | "SUM" | "REDUCE_ALL" | "REDUCE_MAX" | "REDUCE_MIN", _)
+            | ("AVERAGE_POOL_2D", Build::Cmsis(_)) => [inputs(0), inputs(1), output],
+            ("CONCATENATION" | "TANH", _) => [inputs(0), None, None],
+            _ => [None; 3],
+        };
+        let operands = self.operator.inputs.iter().flatten().chain(&self.operator.outputs);
+        operands.map(|&index| &self.tensors[index]).chain(again.into_iter().flatten())
+    }
+
+    fn state_bytes(self, build: Build) -> Option<[u64; 2]> {
+        let kernel = self.operator.kernel()?;
+        Some(match (self.operator.builtin(), build) {
             ("AVERAGE_POOL_2D" | "MAX_POOL_2D", Build::Cmsis(_)) => [36, 36],
             ("BATCH_MATMUL", Build::Cmsis(_)) => [36, 56],
             ("CONV_2D" | "DEPTHWISE_CONV_2D", Build::Cmsis(_) | Build::Esp(_)) => [60, 88],
@@ -23,17 +53,10 @@ impl Call<'_> {
             ("TRANSPOSE_CONV", Build::Cmsis(_)) => [76, 96],
             ("UNIDIRECTIONAL_SEQUENCE_LSTM", Build::Cmsis(_)) => [928, 1024],
             _ => kernel.state_bytes,
-        };
-        let mut records = vec![word.pick(state)];
-        records.extend(self.prepared(build, word).into_iter().flatten());
-        if build == Build::Cmsis(Arm::HeliumForSpeed) {
-            records.extend(self.cmsis_weight_sums());
-        }
-        records.iter().map(|&bytes| bytes.min(u32::MAX.into())).collect()
+        })
     }
 
-    /// Those that depend on its tensors.
-    fn prepared(self, build: Build, word: WordSize) -> Option<Vec<u64>> {
+    fn sized_by_tensors(self, build: Build, word: WordSize) -> Option<Vec<u64>> {
         let is_cmsis = matches!(build, Build::Cmsis(_));
         let element = self.input(0)?.element;
         let is_float = element == Element::FLOAT32;
@@ -65,7 +88,6 @@ impl Call<'_> {
             "ADD_N" if element == Element::INT8 => vec![40],
             "CUMSUM" if element == Element::INT8 => vec![word.pick([36, 32])],
             "LOG_SOFTMAX" if element == Element::INT8 => vec![word.pick([28, 40])],
-            "" => self.signal_buffers(word)?,
             _ => Vec::new(),
         })
     }
