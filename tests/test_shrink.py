@@ -1,5 +1,6 @@
 """`lowwater shrink`, judged by the unmodified TFLite Micro interpreter."""
 
+import re
 import subprocess
 import sys
 
@@ -35,6 +36,14 @@ BEST_KNOWN = {
 shrink = pytest.fixture(shrinker, name="shrink")
 
 
+def is_too_small(file, arena):
+    """Asks in another process, since the interpreter may crash when it runs out of room."""
+    load = f"runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size={arena})"
+    script = f"import sys; from tflite_micro import runtime; {load}"
+    failed = subprocess.run([sys.executable, "-c", script], input=file, capture_output=True)
+    return failed.returncode != 0 and re.search(rb"Failed to allocate|Too many", failed.stderr)
+
+
 @pytest.fixture
 def heads(shrink, capfd):
     """The head as stock, with any kernels and with the reference ones, once each is verified."""
@@ -61,6 +70,9 @@ def test_real_models(name, heads, shrink):
     file = shared(f"tflite/{name}.tflite").read_bytes()
     _, *found = heads(file)
     assert all(head <= best for head, best in zip(found, BEST_KNOWN[name], strict=True)), found
+    host, shrunk = shrink(file, "--word-size", 64)
+    less = host["arena_bytes"] - 16
+    assert less < host["used_bytes"] or is_too_small(shrunk, less)
     default, _ = shrink(file)
     assert default["after_bytes"] <= BEST_KNOWN[name][0] and not default["regions"]
     for figures in default["by_kernels"].values():
@@ -478,12 +490,7 @@ def test_the_arena_is_the_least_in_which_wide_layers_prepare(widths, shrink, cap
     main.output(x)
     answer, shrunk = shrink(main.model.bytes(), "--word-size", 64)
     assert run(shrunk, capfd, arena=answer["arena_bytes"]).total < answer["arena_bytes"] * 0.9
-    # The interpreter may crash when it runs out of room here.
-    less = answer["arena_bytes"] - 16
-    load = f"runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size={less})"
-    script = f"import sys; from tflite_micro import runtime; {load}"
-    failed = subprocess.run([sys.executable, "-c", script], input=shrunk, capture_output=True)
-    assert failed.returncode and b"Failed to allocate" in failed.stderr
+    assert is_too_small(shrunk, answer["arena_bytes"] - 16)
 
 
 def test_kept_inputs_lie_under_nothing(shrink, capfd):
