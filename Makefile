@@ -7,7 +7,7 @@ RUST := Cargo.lock $(shell find crates -name Cargo.toml -o -path '*/src/*' -type
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-install lint bench
+.PHONY: setup demo test test-install lint bench bench-gpu
 
 setup: $(VENV)/built
 
@@ -47,3 +47,7 @@ BENCHES ?= planning budgets against_checkpointing trainer host_time paper_table 
 bench: setup
 	$(BIN)/python -m pip install --quiet --group bench
 	for name in $(BENCHES); do echo "== $$name"; $(BIN)/python benches/$$name.py || exit; done
+
+bench-gpu: setup
+	$(BIN)/python -m pytest tests/test_cuda.py
+	$(BIN)/python benches/gpu.py

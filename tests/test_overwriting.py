@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from training import assert_same, assert_trains_as_eager, gradients, mean_square, measured_peak
 
 import lowwater
@@ -63,14 +64,15 @@ def test_a_linear_layer_writes_over_its_input(down, dtype):
         assert measured_peak(step, model, x) < 2.2 * WIDE_BYTES
 
 
-def test_a_convolution_makes_its_weights_gradient_first():
+@pytest.mark.parametrize(("stride", "most"), [(1, 0.9), (2, 1)])
+def test_a_convolution_makes_its_weights_gradient_first_where_that_helps(stride, most):
     def loss(model, x):
-        return model(x)[:, :, ::8].sum()
+        return model(x).sum()
 
-    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(2)))
-    x = torch.randn(4, 32, 64, 64)
+    model = nn.Sequential(nn.Conv2d(1, 32, 1), nn.Conv2d(32, 32, 3, stride, padding=1))
+    x = torch.randn(4, 1, 64, 64)
     step = assert_trains_as_eager(loss, model, [(x,)] * 3, "100%")
-    assert measured_peak(step, model, x) <= measured_peak(loss, model, x)
+    assert measured_peak(step, model, x) <= most * measured_peak(loss, model, x)
 
 
 def kept_by_the_user(model, x):
@@ -111,3 +113,36 @@ def test_what_is_wanted_again_is_still_there(loss, budget):
             value.backward()
         results.append([model.seen, *gradients(model)])
     assert_same(*results)
+
+
+def tangents_of_gradients(step, model, x):
+    with forward_ad.dual_level():
+        value = step(model, forward_ad.make_dual(x, x.flip(0)))
+        return [
+            forward_ad.unpack_dual(g).tangent
+            for g in torch.autograd.grad(value.sum(), model[2].weight)
+        ]
+
+
+def batched_gradients(step, model, x):
+    value, weights = step(model, x), [*model.parameters()]
+    return torch.autograd.grad(value, weights, torch.eye(NARROW)[:2], is_grads_batched=True)
+
+
+def mapped_gradients(step, model, x):
+    value, weights = step(model, x), [*model.parameters()]
+    return torch.vmap(lambda seed: torch.autograd.grad(value, weights, seed))(torch.eye(NARROW)[:2])
+
+
+@pytest.mark.filterwarnings("ignore:.*(jit.script|performance drop)")
+@pytest.mark.parametrize("derive", [tangents_of_gradients, batched_gradients, mapped_gradients])
+@pytest.mark.parametrize("budget", ["64MiB", "min"])
+def test_a_transform_may_make_a_nodes_call_twice(derive, budget):
+    def sums(model, x):
+        return model(x).square().sum(0)
+
+    model, x, found = block(nn.Sequential(nn.Dropout(), nn.GELU())), torch.randn(ROWS, NARROW), []
+    for step in (sums, lowwater.fit(sums, budget)):
+        torch.manual_seed(0)
+        found.append(derive(step, model, x))
+    assert_same(*found)

@@ -34,6 +34,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 aten: Any = torch.ops.aten
 _C: Any = torch._C
 TensorBase: Any = _C.TensorBase
+_BATCHED = _C._dispatch_key_parse("VmapMode")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 Node = Any
 """A node of the autograd graph."""
@@ -46,6 +47,7 @@ running_node: Callable[[], Node] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
@@ -59,7 +61,6 @@ reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 """Takes a plain tensor, a shape, strides and the elements to skip. No mode sees it."""
 make_subclass: Callable[..., Any] = torch.Tensor._make_subclass
 without_dynamo: Callable[[Any], Any] = torch._compile._disable_dynamo
-is_under_functorch: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
 # Tensors and operators
@@ -123,6 +124,19 @@ def kernel(op: OpOverload) -> Callable[..., Any]:
     """What calling `op` calls."""
     found: Callable[..., Any] = op._op
     return found
+
+
+def is_transformed() -> bool:
+    """Whether forward mode, `vmap` or its kin may turn one call into several."""
+    is_batched = _C._dispatch_tls_is_dispatch_key_included(_BATCHED)
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(is_batched or is_dual or _C._are_functorch_transforms_active())
+
+
+@contextmanager
+def without_transforms() -> Iterator[None]:
+    with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_BATCHED)):
+        yield
 
 
 def is_being_traced() -> bool:

@@ -98,8 +98,7 @@ class Compiled:
 def would_misread() -> bool:
     """Whether something is in force that Dynamo gives up on for good, or does not guard."""
     module: Any = torch.nn.modules.module
-    is_dual = torch.autograd.forward_ad._current_level >= 0
-    return bool(is_dual or module._has_any_global_hook() or compat.is_under_functorch())
+    return bool(module._has_any_global_hook() or compat.is_transformed())
 
 
 def hooks_and_weights(model: torch.nn.Module) -> tuple[int, list[torch.nn.Parameter]]:

@@ -64,10 +64,12 @@ def checksum(storage: UntypedStorage, start: int, stop: int) -> int:
 
 
 def as_recorded() -> ExitStack:
-    """Until it is closed, autocast and torch-function modes are off. They have had their say."""
+    """Until it is closed, what has had its say is off: autocast, `vmap` and function modes."""
     guards = ExitStack()
     guards.enter_context(compat.without_autocast())
     guards.enter_context(compat.without_torch_function())
+    if compat.is_transformed():
+        guards.enter_context(compat.without_transforms())
     return guards
 
 

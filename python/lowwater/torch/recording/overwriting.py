@@ -37,7 +37,12 @@ def prepare(saved: _core.Saved, tensor: Tensor) -> None:
     """A node is about to read `tensor`, and gets a mode for as long as it runs."""
     node = _thread.rehearsed or compat.running_node()
     kind = None if node is None else _MODES.get(node.name())
-    if kind is None or type(tensor) is not Tensor or torch.is_grad_enabled():
+    if (
+        kind is None
+        or type(tensor) is not Tensor
+        or torch.is_grad_enabled()
+        or compat.is_transformed()
+    ):
         return
     # A mode beneath ours might put a product off until what it reads is gone.
     if kind is _Linear and (compat.mode_count() or not _is_left_factor(node, saved)):
@@ -155,7 +160,9 @@ class _Convolution(_Mode):
         if op is not aten.convolution_backward.default or not all(map(_is_plain, args[:3])):
             return op(*args, **kwargs)
         *shared, (wants_input, wants_weight, wants_bias) = args
-        if not (wants_input and wants_weight) or args[2].nbytes > args[1].nbytes / _WEIGHT_SHARE:
+        # With strides it is the input's gradient that has the larger workspace.
+        gains = max(args[4]) == 1 and args[2].nbytes <= args[1].nbytes / _WEIGHT_SHARE
+        if not (wants_input and wants_weight and gains):
             return op(*args)
         _, weight, bias = op(*shared, [False, True, wants_bias])
         return op(*shared, [True, False, False])[0], weight, bias

@@ -131,7 +131,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         compat.after_backward(partial(_core.untraced, ending))
         self._tolerance = 0
         seeds: list[Seed] = [(node, i, g) for i, g in enumerate(gradients or ()) if g is not None]
-        for gradient in (g for _, _, g in seeds if type(g) is Tensor and g.layout == torch.strided):
+        for gradient in (g for _, _, g in seeds if type(g) is Tensor and compat.has_storage(g)):
             # It may be the caller's own, and then outlives its use.
             storage = gradient.untyped_storage()
             self._account.adopt(storage.data_ptr(), storage.nbytes() * gradient.is_cpu)

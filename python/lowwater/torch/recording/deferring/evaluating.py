@@ -65,7 +65,9 @@ class Evaluator:
                 programs.trace_of(chain, leaves, [*targets, spare]),
                 room - spare.value.bytes,
             )
-        piece = max(min(allowance // _SLICE_OF_BUDGET, room // _SLICE_OF_ROOM), 1)
+        # Each slice reads the whole weight, so one much smaller than that only waits for memory.
+        weight = max((part.value.bytes for part in leaves if part.value.bytes < widest), default=0)
+        piece = max(min(max(allowance // _SLICE_OF_BUDGET, weight // 2), room // _SLICE_OF_ROOM), 1)
         slices = min(1 << (max(widest - 1, 0) // piece).bit_length(), _MOST_SLICES)
         program = programs.program_for(trace, slices)
         self._note_run(chain, COPIES * widest * program.is_split)
