@@ -2,71 +2,58 @@
 
 import os
 import sys
-import warnings
 from pathlib import Path
 
 CACHE = Path(os.environ.get("LOWWATER_MODELS", Path.home() / ".cache" / "lowwater" / "onnx"))
 IMAGE_SIZES = {
     "resnet50": 224,
     "mobilenet_v2": 224,
+    "regnet_y_400mf": 224,
     "efficientnet_b0": 224,
     "densenet121": 224,
     "inception_v3": 299,
     "vit_b_32": 224,
 }
-NAMES = [*IMAGE_SIZES, "distilgpt2", "minilm"]
-TOKENS = 128
-
-
-def image_model(name):
-    import torch
-    import torchvision
-
-    options = {"aux_logits": False, "init_weights": False} if name == "inception_v3" else {}
-    model = torchvision.models.get_model(name, **options)
-    images = torch.randn(2, 3, IMAGE_SIZES[name], IMAGE_SIZES[name])
-    # As initialised, activations die away or a head is zero, and any runtime would agree.
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-        elif isinstance(module, torch.nn.Linear) and not module.weight.any():
-            module.reset_parameters()
-    with torch.no_grad():
-        model.train()(images)
-    return model, images[:1]
-
-
-def language_model():
-    import torch
-    import transformers
-
-    class Logits(transformers.GPT2LMHeadModel):
-        def forward(self, tokens):
-            # Without a mask, it looks for packed sequences by an operator that does not export.
-            mask = torch.ones_like(tokens)
-            return super().forward(tokens, attention_mask=mask, use_cache=False).logits
-
-    config = transformers.GPT2Config(n_layer=6, attn_implementation="eager")
-    return Logits(config), torch.zeros(1, TOKENS, dtype=torch.int64)
+MINILM = "Xenova/all-MiniLM-L6-v2"
+DOWNLOADS = {
+    "minilm": (MINILM, "onnx/model.onnx"),
+    "minilm_int8": (MINILM, "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+# A function of `onnx_exports`, and the model that it starts from.
+CONVERSIONS = {
+    "mobilenet_v2_int8": ("int8", "mobilenet_v2"),
+    "regnet_int8": ("int8", "regnet_y_400mf"),
+    "minilm_float16": ("float16", "minilm"),
+    "minilm_4bit": ("four_bits", "minilm"),
+    "merged_decoder": ("merged_decoder", "distilgpt2_decoder"),
+}
+EXPORTS = ["distilgpt2_decoder", "smollm2", "whisper_encoder", "whisper_decoder", "ssdlite", "unet"]
+NAMES = [*IMAGE_SIZES, *DOWNLOADS, *EXPORTS, *CONVERSIONS]
 
 
 def path_of(name):
     """The model's file, which is made or downloaded on first use."""
-    if name == "minilm":
+    if name in DOWNLOADS:
         from huggingface_hub import hf_hub_download
 
-        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        return Path(hf_hub_download(*DOWNLOADS[name]))
     path = CACHE / f"{name}.onnx"
     if not path.exists():
+        import onnx_exports
         import torch
 
         torch.manual_seed(0)
-        model, example = image_model(name) if name in IMAGE_SIZES else language_model()
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(".draft")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            torch.onnx.export(model.eval(), (example,), draft, dynamo=False, input_names=["x"])
+        if name in IMAGE_SIZES:
+            onnx_exports.classifier(name, IMAGE_SIZES[name], draft)
+        elif name in CONVERSIONS:
+            function, source = CONVERSIONS[name]
+            getattr(onnx_exports, function)(path_of(source), draft)
+        else:
+            getattr(onnx_exports, name)(draft)
         draft.rename(path)
     return path
 

@@ -1,8 +1,9 @@
-"""Find ONNX Runtime's shared library without importing it."""
+"""Find ONNX Runtime's shared library, and import its package only when that is needed."""
 
 import os
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 
 def library_path() -> str | None:
@@ -16,3 +17,15 @@ def library_path() -> str | None:
     patterns = ("libonnxruntime.so*", "libonnxruntime.*dylib", "onnxruntime.dll")
     found = (file for f in folders for p in patterns for file in Path(f, "capi").glob(p))
     return next(map(str, found), None)
+
+
+def open_session(model: str | os.PathLike[str] | bytes, options: Any = None, threads: int = 1) -> Any:
+    """An `InferenceSession` on the CPU. `threads` serves where there are no `options`."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    if options is None:
+        options = onnxruntime.SessionOptions()
+        # Errors reach the caller as exceptions, and need not be printed too.
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])

@@ -12,6 +12,10 @@ class BudgetError(RuntimeError):
         return str(self.args[0])
 
 
+class UnplannableError(ValueError):
+    """A model has values without a fixed size, or an operator that no back end takes alone."""
+
+
 class CaptureError(RuntimeError):
     """The step does something that cannot be kept right, or within a budget."""
 

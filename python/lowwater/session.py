@@ -1,5 +1,6 @@
 """Run an ONNX model inside a planned arena."""
 
+import functools
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowwater import _core
 from lowwater._numbers import whole_number
-from lowwater._onnxruntime import library_path
+from lowwater._onnxruntime import library_path, open_session
+from lowwater._probes import Adapters, replaces_initializers
 from lowwater._session_options import (
     CPU,
     Provider,
@@ -20,6 +22,7 @@ from lowwater._session_options import (
     check_providers,
     thread_count,
 )
+from lowwater.errors import UnplannableError
 
 # ONNX's names for the types whose NumPy names differ.
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -67,9 +70,9 @@ class Session:
 
     `path` may also be a serialised model. The next three arguments are ONNX Runtime's.
 
-    `executor` is "linear", "dataflow" or "parallel". `budget` bounds the arena: bytes, "8MiB",
-    "75%" or "min". Open dimensions that `dims` does not fix take their sizes from the inputs. Each
-    new set of sizes is planned once, and all share the weights and the arena.
+    `executor` is "linear", "dataflow" or "parallel". `budget` bounds the tensors between the inputs
+    and the outputs: bytes, "8MiB", "75%" or "min". Open dimensions that `dims` does not fix take
+    their sizes from the inputs.
     """
 
     def __init__(
@@ -87,21 +90,48 @@ class Session:
         check_providers(providers, provider_options)
         threads = thread_count(sess_options, threads)
         sizes = (dims or {}).items()
-        self._runtime = _core.Runtime(
-            path,
-            dims={name: whole_number(f"dimension {name!r}", size, 0) for name, size in sizes},
-            executor=executor,
-            threads=None if threads is None else whole_number("threads", threads, 1),
-            onnxruntime=library_path(),
-            budget=None if budget is None else str(budget),
-        )
+        dims = {name: whole_number(f"dimension {name!r}", size, 0) for name, size in sizes}
+        threads = None if threads is None else whole_number("threads", threads, 1)
+        self._options, self._threads, self._budget = sess_options, threads, budget
+        # There is one arena, so runs take turns.
+        self._lock = threading.Lock()
+        # ONNX Runtime's own session, in place of ours, for a model that cannot be planned.
+        self._whole: Any = None
+        try:
+            self._runtime = _core.Runtime(
+                path,
+                dims=dims,
+                executor=executor,
+                threads=threads,
+                onnxruntime=library_path(),
+                budget=None if budget is None else str(budget),
+            )
+            if sess_options and replaces_initializers(sess_options, self._runtime.initializers()):
+                raise UnplannableError("sess_options has initializers of its own; feed them instead")
+        except UnplannableError as error:
+            self._hand_over(path, error)
+            return
         inputs, overridable, outputs = self._runtime.signature()
         self._inputs = [_port(*declared) for declared in inputs]
         self._overridable = [_port(*declared) for declared in overridable]
         self._outputs = [_port(*declared) for declared in outputs]
+        self._positions = {port.name: at for at, port in enumerate(self._outputs)}
         self._elements = {name: element for name, element, _ in inputs + overridable}
-        # There is one arena, so runs take turns.
-        self._lock = threading.Lock()
+        self._adapters = Adapters({name: element for name, element, _ in overridable})
+
+    def _hand_over(self, model: str | os.PathLike[str] | bytes, reason: UnplannableError) -> None:
+        if self._budget is not None:
+            raise ValueError(f"{reason}; no budget can be kept for such a model") from None
+        try:
+            whole = open_session(model, self._options, self._threads or 0)
+        except Exception as error:
+            raise reason from error
+        declared = whole.get_inputs(), whole.get_overridable_initializers(), whole.get_outputs()
+        self._inputs, self._overridable, self._outputs = (
+            [Port(port.name, port.type, port.shape) for port in ports] for ports in declared
+        )
+        self._whole = whole
+        vars(self).pop("_runtime", None)
 
     def get_inputs(self) -> list[Port]:
         return list(self._inputs)
@@ -118,7 +148,10 @@ class Session:
 
     def get_modelmeta(self) -> ModelMetadata:
         with self._lock:
-            return ModelMetadata(**self._runtime.metadata())
+            if self._whole is None:
+                return ModelMetadata(**self._runtime.metadata())
+        theirs = self._whole.get_modelmeta()
+        return ModelMetadata(*(getattr(theirs, field) for field in ModelMetadata._fields))
 
     def run(
         self,
@@ -130,40 +163,51 @@ class Session:
         if isinstance(output_names, str):
             raise TypeError(f"output_names must be a list, as in [{output_names!r}]")
         if not hasattr(input_feed, "items"):
-            raise TypeError(f"input_feed must map the names {list(self._elements)} to arrays")
-        names = [output.name for output in self._outputs]
-        if unknown := [name for name in output_names or () if name not in names]:
-            raise ValueError(f"output {unknown[0]!r} is not in the model, which has {names}")
-        wanted = [names.index(name) for name in output_names or names]
-        inputs = [
-            _encode(name, value, self._elements.get(name)) for name, value in input_feed.items()
-        ]
+            names = [port.name for port in self._inputs]
+            raise TypeError(f"input_feed must map the names {names} to arrays")
         with self._lock:
-            check_not_terminated(run_options)
-            outputs = self._runtime.run(inputs, wanted)
-        check_not_terminated(run_options)
-        return [np.frombuffer(data, element).reshape(shape) for element, shape, data in outputs]
+            if self._whole is None:
+                try:
+                    return self._run_planned(output_names, input_feed, run_options)
+                except UnplannableError as error:
+                    self._hand_over(self._runtime.source(), error)
+        outputs: list[Any] = self._whole.run(output_names, dict(input_feed), run_options)
+        return outputs
+
+    def _run_planned(
+        self, names: Sequence[str] | None, feed: Mapping[str, ArrayLike], options: RunOptions | None
+    ) -> list[NDArray[Any]]:
+        if unknown := [name for name in names or () if name not in self._positions]:
+            known = list(self._positions)
+            raise ValueError(f"output {unknown[0]!r} is not in the model, which has {known}")
+        check_not_terminated(options)
+        given = [*feed.items(), *self._adapters.feed(options).items()]
+        outputs = self._runtime.run([_lend(*pair, self._elements.get(pair[0])) for pair in given])
+        check_not_terminated(options)
+        chosen = [outputs[self._positions[name]] for name in names] if names else outputs
+        return [np.ndarray(output.shape, output.element, output) for output in chosen]
 
     @property
     def footprint(self) -> Footprint | None:
-        """`None` until every dimension has a size."""
+        """That of the last run. `None` until there is a plan."""
         with self._lock:
-            sizes = self._runtime.footprint()
+            sizes = None if self._whole else self._runtime.footprint()
         return None if sizes is None else Footprint(*sizes)
 
     def profile(self) -> list[Step]:
-        """The steps of the plan, in its order."""
+        """The steps of the last run, in the plan's order."""
         with self._lock:
-            return [Step(*step) for step in self._runtime.profile()]
+            return [] if self._whole else [Step(*step) for step in self._runtime.profile()]
 
 
 def _port(name: str, element: str | None, shape: list[int | str] | None) -> Port:
     return Port(name, element and f"tensor({_ONNX_NAMES.get(element, element)})", shape)
 
 
-def _encode(
+def _lend(
     name: str, value: ArrayLike, element: str | None
-) -> tuple[str, str, tuple[int, ...], bytes]:
+) -> tuple[str, str, tuple[int, ...], NDArray[np.uint8]]:
+    """The bytes are the array's own, unless it is strided, misaligned or of the other byte order."""
     array = np.asarray(value)
     # Python's numbers have no width of their own, so they take the model's.
     if (
@@ -172,6 +216,14 @@ def _encode(
         and np.can_cast(array.dtype, element, "same_kind")
     ):
         array = np.asarray(value, element)
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder())
-    return name, array.dtype.name, array.shape, array.tobytes()
+    if array.dtype.hasobject:
+        raise ValueError(f"input {name!r} holds objects, but the model takes {element}")
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="))
+    return name, _name_of(array.dtype), array.shape, array.ravel().view(np.uint8)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes longer to spell this than we take for a small operator."""
+    return dtype.name

@@ -63,6 +63,11 @@ impl Data {
         }
     }
 
+    pub(crate) fn weight_file(&self) -> Option<PathBuf> {
+        let Self::External { folder, location, .. } = self else { return None };
+        Some(folder.join(location))
+    }
+
     /// Reads all the bytes.
     pub fn read(&self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();

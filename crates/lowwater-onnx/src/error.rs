@@ -32,6 +32,17 @@ pub enum OnnxError {
         /// What is missing.
         cause: String,
     },
+    /// The model has strings, or uses sequences in a way that gives them no place in a plan.
+    #[error("{place}: {cause}")]
+    Shapeless {
+        /// The node or tensor.
+        place: String,
+        /// What it has.
+        cause: String,
+    },
+    /// A [`Runner`](crate::Runner) gave no answer.
+    #[error("the reading was halted")]
+    Halted,
     /// Dimensions need sizes from the caller.
     #[error("{place}: no size is given for dimension {}", .names.join(", "))]
     UnboundDimensions {
@@ -48,6 +59,10 @@ pub enum OnnxError {
 impl OnnxError {
     pub(crate) fn invalid(place: impl ToString, cause: impl ToString) -> Self {
         Self::Invalid { place: place.to_string(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn shapeless(place: impl ToString, cause: impl ToString) -> Self {
+        Self::Shapeless { place: place.to_string(), cause: cause.to_string() }
     }
 
     pub(crate) fn unsupported(place: impl ToString, cause: impl ToString) -> Self {

@@ -1,7 +1,6 @@
 //! A model's file, held open so that every later read finds the same model.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -13,7 +12,7 @@ use memmap2::Mmap;
 use crate::data::read_range;
 use crate::proto::{self, Source};
 use crate::{
-    Dims, Folder, Metadata, Model, Node, OnnxError, Signature, Tensor, TensorType, resolve,
+    Dims, Folder, Metadata, Model, OnnxError, Runner, Signature, TensorType, Trace, resolve,
 };
 
 /// An ONNX file. It may be moved, replaced or deleted once it is open, but not written to.
@@ -27,26 +26,10 @@ pub struct ModelFile {
 
 #[derive(Debug)]
 enum Contents {
-    /// With its size and its last change, when it was opened.
-    File(File, (u64, Option<SystemTime>)),
+    /// With its stamp when it was opened.
+    File(File, Stamp),
     /// What the caller gave, or all that a pipe did, since that cannot be read again.
     Bytes(Vec<u8>),
-}
-
-/// Given which of a node's outputs are used, finds the types of those, or says why it cannot.
-pub type Inference<'a> = dyn Fn(&Model, &Node, &[bool]) -> Result<Vec<TensorType>, String> + 'a;
-
-/// What a runtime may add to the reading of a model.
-#[derive(Default)]
-pub struct Reading<'a> {
-    /// Inputs that the caller will supply although they have an initializer.
-    pub overridden: BTreeSet<String>,
-    /// Inputs to read as these constants. The model then does not take them.
-    pub fixed: BTreeMap<String, Tensor>,
-    /// After a refusal, the inputs that decide the missing shape, and would serve if fixed.
-    pub deciding: RefCell<BTreeSet<String>>,
-    /// Asked where neither our inference nor the file has a node's shapes.
-    pub inference: Option<&'a Inference<'a>>,
 }
 
 impl ModelFile {
@@ -75,9 +58,22 @@ impl ModelFile {
         &self.path
     }
 
+    /// The whole model, if it is in memory and not in a file.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        match &self.contents {
+            Contents::Bytes(bytes) => Some(bytes),
+            Contents::File(..) => None,
+        }
+    }
+
     /// What it declares of its inputs and outputs.
     pub fn signature(self: &Arc<Self>) -> Result<Signature, OnnxError> {
         self.with_source(|source| Ok(Signature::of(&proto::model(source)?)))
+    }
+
+    /// The other files that hold its weights, those of every branch among them.
+    pub fn weight_files(self: &Arc<Self>) -> Result<BTreeSet<PathBuf>, OnnxError> {
+        self.with_source(|source| Ok(proto::model(source)?.weight_files()))
     }
 
     /// What it says of itself.
@@ -87,16 +83,19 @@ impl ModelFile {
 
     /// The model at the given sizes. None of its weights is read.
     pub fn model(self: &Arc<Self>, dims: &Dims) -> Result<Model, OnnxError> {
-        self.model_with(dims, &Reading::default())
+        self.with_source(|source| resolve::model(&proto::model(source)?, dims))
     }
 
-    /// The same, with a runtime's additions.
-    pub fn model_with(
+    /// Reads the model for inputs of these names and types, which may replace initializers.
+    /// `runner` computes every stage but the last, and no declared shape is trusted. `dims` is only
+    /// checked for names that the model lacks.
+    pub fn trace(
         self: &Arc<Self>,
         dims: &Dims,
-        reading: &Reading,
-    ) -> Result<Model, OnnxError> {
-        self.with_source(|source| resolve::model(&proto::model(source)?, dims, reading))
+        inputs: &[(&str, &TensorType)],
+        runner: &mut dyn Runner,
+    ) -> Result<Trace, OnnxError> {
+        self.with_source(|source| resolve::trace(&proto::model(source)?, dims, inputs, runner))
     }
 
     fn with_source<T>(
@@ -107,10 +106,7 @@ impl ModelFile {
         let bytes = match &self.contents {
             Contents::Bytes(bytes) => &bytes[..],
             Contents::File(file, opened) => {
-                if stamp(file)? != *opened {
-                    let cause = "the file has been written to since it was opened";
-                    return Err(io::Error::other(cause).into());
-                }
+                require_unchanged(file, opened)?;
                 // SAFETY: the map is only read, and only during this call. As with any mapped
                 // file, another process must not change it meanwhile.
                 map = unsafe { Mmap::map(file)? };
@@ -122,7 +118,8 @@ impl ModelFile {
 
     pub(crate) fn read_at(&self, offset: u64, target: &mut [u8]) -> io::Result<()> {
         match &self.contents {
-            Contents::File(file, _) => read_range(file, offset, target),
+            Contents::File(file, opened) => {
+ require_unchanged(file, opened).and_then(|()| read_range(file, offset, target)) }
             Contents::Bytes(bytes) => {
                 bytes.get(offset as usize..).unwrap_or_default().read_exact(target)
             }
@@ -132,7 +129,7 @@ impl ModelFile {
 
 impl PartialEq for ModelFile {
     fn eq(&self, other: &Self) -> bool {
-        self.path == other.path
+        std::ptr::eq(self, other) || self.path == other.path
             && match (&self.contents, &other.contents) {
                 (Contents::File(_, ours), Contents::File(_, theirs)) => ours == theirs,
                 (Contents::Bytes(ours), Contents::Bytes(theirs)) => ours == theirs,
@@ -141,6 +138,14 @@ impl PartialEq for ModelFile {
     }
 }
 
-fn stamp(file: &File) -> io::Result<(u64, Option<SystemTime>)> {
+/// A file's size and its last change.
+type Stamp = (u64, Option<SystemTime>);
+
+fn require_unchanged(file: &File, opened: &Stamp) -> io::Result<()> {
+    let cause = "the file has been written to since it was opened";
+    if stamp(file)? == *opened { Ok(()) } else { Err(io::Error::other(cause)) }
+}
+
+fn stamp(file: &File) -> io::Result<Stamp> {
     file.metadata().map(|metadata| (metadata.len(), metadata.modified().ok()))
 }

@@ -1,12 +1,12 @@
 //! A model in which every value has a concrete type.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use index_vec::IndexVec;
 
-use crate::{Attribute, Data, ModelFile, OnnxError, TensorType};
+use crate::{Attribute, AttributeValue, Data, ModelFile, OnnxError, TensorType};
 
 /// Sizes for named dimensions. An unnamed one goes by its tensor and axis, as in `x[0]`.
 pub type Dims = BTreeMap<String, u64>;
@@ -29,6 +29,8 @@ pub struct Model {
     pub outputs: Vec<(String, ValueId)>,
     /// The version of each operator set. The standard one is `""`.
     pub opsets: BTreeMap<String, i64>,
+    /// In a [`Trace`](crate::Trace), no constant but these may differ in another run.
+    pub varying: HashSet<ValueId>,
 }
 
 /// A tensor: an input, a constant or a node's output.
@@ -86,11 +88,7 @@ impl Model {
 
     /// The other files that hold its weights.
     pub fn weight_files(&self) -> BTreeSet<PathBuf> {
-        let file = |value: &Value| match &value.constant {
-            Some(Data::External { folder, location, .. }) => Some(folder.join(location)),
-            _ => None,
-        };
-        self.values.iter().filter_map(file).collect()
+        self.values.iter().filter_map(|value| value.constant.as_ref()?.weight_file()).collect()
     }
 }
 
@@ -116,6 +114,18 @@ impl Node {
             "" => self.op_type.clone(),
             domain => format!("{domain}.{}", self.op_type),
         }
+    }
+
+    /// Whether it draws random numbers.
+    pub fn is_random(&self) -> bool {
+        match self.standard_type() {
+            "Dropout" => self.opset < 7 || self.input(2).is_some(),
+            name => name.starts_with("Random") || matches!(name, "Bernoulli" | "Multinomial"),
+        }
+    }
+
+    pub(crate) fn has_subgraph(&self) -> bool {
+        self.attributes.iter().any(|it| matches!(it.value, AttributeValue::Encoded(_)))
     }
 
     /// Every value that it reads, captured ones included.

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::proto::{Declared, ModelProto};
-use crate::resolve::{axis_name, is_placeholder, size_or_name};
-use crate::{Dims, ElementType, OnnxError};
+use crate::resolve::{axis_name, size_or_name};
+use crate::types::STRING;
+use crate::{Dims, ElementType, OnnxError, TensorType};
 
 /// What a model takes and gives.
 #[derive(Clone, Debug)]
@@ -15,6 +16,8 @@ pub struct Signature {
     pub overridable: Vec<Port>,
     /// In the file's order.
     pub outputs: Vec<Port>,
+    /// The names of all the main graph's initializers.
+    pub initializers: Vec<String>,
 }
 
 /// An input or an output.
@@ -24,6 +27,8 @@ pub struct Port {
     pub name: String,
     /// Its element type, if that is declared and is one of ours.
     pub element: Option<ElementType>,
+    /// Whether it holds strings, or is a sequence, a map or an optional.
+    pub is_shapeless: bool,
     /// Its dimensions, if they are declared.
     pub shape: Option<Vec<Extent>>,
 }
@@ -37,6 +42,18 @@ pub enum Extent {
     Open(String),
 }
 
+impl Port {
+    /// Its type, if `dims` gives each of its open dimensions a size that a tensor can have.
+    pub fn sized(&self, dims: &Dims) -> Option<TensorType> {
+        let size = |extent: &Extent| match extent {
+            Extent::Fixed(size) => Some(i128::from(*size)),
+            Extent::Open(name) => dims.get(name).map(|&size| size.into()),
+        };
+        let shape: Vec<_> = self.shape.as_ref()?.iter().map(size).collect::<Option<_>>()?;
+        TensorType::checked(self.element?, &shape).ok()
+    }
+}
+
 impl Signature {
     pub(crate) fn of(ModelProto { ir_version, graph, .. }: &ModelProto) -> Self {
         let initialized: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
@@ -47,6 +64,7 @@ impl Signature {
             // Before version 4, every constant had to be listed as an input.
             overridable: defaults.into_iter().filter(|_| *ir_version >= 4).map(port).collect(),
             outputs: graph.outputs.iter().map(port).collect(),
+            initializers: graph.initializers.iter().map(|&(name, _)| name.into()).collect(),
         }
     }
 
@@ -55,7 +73,7 @@ impl Signature {
         let (given, overridable): (Vec<_>, Vec<_>) =
             self.overridable.iter().cloned().partition(|port| names.contains(&port.name));
         let inputs = self.inputs.iter().cloned().chain(given).collect();
-        Self { inputs, overridable, outputs: self.outputs.clone() }
+        Self { inputs, overridable, ..self.clone() }
     }
 
     /// Adds to `dims` the sizes that the given inputs' shapes imply. Each input must be given once.
@@ -84,7 +102,8 @@ impl Signature {
                         fits &= size == Some(*fixed as u64);
                         fixed.to_string()
                     }
-                    Extent::Open(open) if is_placeholder(open) && !chosen.contains_key(open) => {
+                    // Exporters give one name to sizes that have nothing to do with each other.
+                    Extent::Open(open) if !chosen.contains_key(open) => {
                         if let Some(size) = size
                             && *dims.entry(open.clone()).or_insert(size) != size
                         {
@@ -92,13 +111,9 @@ impl Signature {
                         }
                         open.clone()
                     }
-                    Extent::Open(open) if dims.contains_key(open) => {
+                    Extent::Open(open) => {
                         fits &= size == Some(dims[open]);
                         format!("{open}={}", dims[open])
-                    }
-                    Extent::Open(open) => {
-                        dims.extend(size.map(|size| (open.clone(), size)));
-                        open.clone()
                     }
                 });
             }
@@ -121,6 +136,7 @@ fn port(declared: &Declared) -> Port {
     Port {
         name: declared.name.into(),
         element: ElementType::from_code(declared.element_code).ok(),
+        is_shapeless: declared.is_container || declared.element_code == STRING,
         shape: declared.shape.as_ref().map(|shape| shape.iter().enumerate().map(extent).collect()),
     }
 }

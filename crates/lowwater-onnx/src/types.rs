@@ -8,6 +8,9 @@ const MAX_RANK: usize = 32;
 /// The most elements of a tensor. It leaves room to count bytes, and to add them up.
 const MAX_ELEMENTS: i128 = 1 << 48;
 
+/// ONNX's number for strings.
+pub(crate) const STRING: i64 = 8;
+
 macro_rules! element_types {
     ($($variant:ident = $code:literal, $name:literal, $bits:literal;)*) => {
         /// The type of a tensor's elements. Strings have no fixed size, and are not among them.
@@ -21,7 +24,7 @@ macro_rules! element_types {
             pub fn from_code(code: i64) -> Result<Self, String> {
                 match code {
                     $($code => Ok(Self::$variant),)*
-                    8 => Err("strings have no fixed size".into()),
+                    STRING => Err("strings have no fixed size".into()),
                     _ => Err(format!("element type {code} is not known")),
                 }
             }

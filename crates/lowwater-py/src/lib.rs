@@ -46,7 +46,7 @@ mod _core {
         connect_torch, count_allocations, unpack,
     };
     #[pymodule_export]
-    use super::runtime::Runtime;
+    use super::runtime::{Output, Runtime};
     #[pymodule_export]
     use super::segmenting::segment;
     #[pymodule_export]

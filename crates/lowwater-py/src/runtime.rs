@@ -1,45 +1,71 @@
-//! What `lowwater.Session` is built on. Tensors cross as a type's name, a shape and bytes.
+//! What `lowwater.Session` is built on. Tensors cross as buffers, and are not copied.
 
-use std::collections::BTreeSet;
+use std::ffi::c_int;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use lowwater::deploy::DeployError;
 use lowwater::{Goal, Limits, Options};
-use lowwater_onnx::{
-    Data, Dims, ElementType, Extent, ModelFile, OnnxError, Port, Signature, Tensor, TensorType,
-};
-use lowwater_runtime::{Executor, Resizable, RuntimeError, Session, Settings};
-use pyo3::IntoPyObjectExt;
+use lowwater_onnx::{Dims, ElementType, Extent, ModelFile, OnnxError, Port, Signature, TensorType};
+use lowwater_runtime::{Executor, Input, OwnedOutput, Resizable, RuntimeError, Settings};
+use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyDict};
+use pyo3::types::{PyBytes, PyDict};
+use pyo3::{IntoPyObjectExt, ffi};
 
 use crate::{bad_input, interruptible};
 
 pyo3::import_exception!(lowwater.errors, BudgetError);
+pyo3::import_exception!(lowwater.errors, UnplannableError);
 
-/// The planner's effort where a run waits for it, and no budget is at stake.
-const HURRIED_EFFORT: f64 = 0.05;
-
-type Input<'py> = (String, String, Vec<usize>, Bound<'py, PyBytes>);
-type Typed<'a> = (&'a str, TensorType, &'a [u8]);
-type Output<'py> = (String, Vec<usize>, Bound<'py, PyByteArray>);
+/// A name, an element type, a shape and the bytes.
+type Fed<'py> = (String, String, Vec<usize>, Bound<'py, PyAny>);
 type Declared = (String, Option<String>, Option<Vec<Py<PyAny>>>);
+
+/// An output's bytes, which an array takes over as they are.
+#[pyclass]
+pub struct Output {
+    output: OwnedOutput,
+}
+
+#[pymethods]
+impl Output {
+    #[getter]
+    fn element(&self) -> String {
+        self.output.ty.element.to_string()
+    }
+
+    #[getter]
+    fn shape(&self) -> &[usize] {
+        &self.output.ty.shape
+    }
+
+    unsafe fn __getbuffer__(
+        this: Bound<Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let bytes = &mut *this.borrow_mut().output.bytes;
+        let (start, len) = (bytes.as_mut_ptr().cast(), bytes.len() as isize);
+        // SAFETY: the view holds a reference to `this`, whose bytes never move or are used again.
+        let status = unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len, 0, flags) };
+        if status == 0 { Ok(()) } else { Err(PyErr::fetch(this.py())) }
+    }
+}
 
 /// A model's file, and its session at any sizes.
 #[pyclass]
 pub struct Runtime {
     path: PathBuf,
     file: Arc<ModelFile>,
-    signature: Signature,
-    dims: Dims,
     executor: Executor,
     threads: Option<NonZeroUsize>,
     goal: Goal,
-    onnxruntime: Option<PathBuf>,
-    sessions: Resizable,
+    session: Resizable,
+    /// Of the last run's inputs.
+    types: Vec<TensorType>,
 }
 
 #[pymethods]
@@ -66,23 +92,30 @@ impl Runtime {
             let file = ModelFile::open(&path).map_err(|error| raise(&path, error.into()))?;
             (path, file)
         };
-        let signature = file.signature().map_err(|error| raise(&path, error.into()))?;
-        let sessions = Resizable::new(file.clone());
-        let extents = signature.inputs.iter().flat_map(|input| input.shape.iter().flatten());
-        let is_sized = extents.into_iter().all(|extent| match extent {
-            Extent::Fixed(_) => true,
-            Extent::Open(name) => dims.contains_key(name),
-        });
-        let mut runtime =
-            Self { path, file, signature, dims, executor, threads, goal, onnxruntime, sessions };
-        // If the elements of an input decide a shape, the plan must wait for the first run.
-        if is_sized
-            && let Err(error) = runtime.load(py, runtime.dims.clone()).map(drop)
-            && runtime.sessions.deciding_inputs().is_empty()
-        {
-            return Err(error);
+        let settings = Settings { executor, threads, planning: Options::new(goal), onnxruntime };
+        let session = Resizable::new(file.clone(), dims.clone(), &settings);
+        let mut session = session.map_err(|error| raise(&path, error))?;
+        let inputs = session.signature().inputs.clone();
+        let types: Option<Vec<_>> = inputs.iter().map(|port| port.sized(&dims)).collect();
+        if let Some(types) = &types {
+            let inputs: Vec<_> = inputs.iter().map(|port| &port.name[..]).zip(types).collect();
+            let loaded = heeding_signals(py, settings, |settings| session.load(&inputs, settings))?;
+            loaded.map_err(|error| raise(&path, error))?;
         }
-        Ok(runtime)
+        Ok(Self { path, file, executor, threads, goal, session, types: types.unwrap_or_default() })
+    }
+
+    /// The model as it was given, but that a path is absolute.
+    fn source(&self, py: Python) -> PyResult<Py<PyAny>> {
+        match self.file.bytes() {
+            Some(bytes) => PyBytes::new(py, bytes).into_py_any(py),
+            None => self.file.path().as_os_str().into_py_any(py),
+        }
+    }
+
+    /// The names of the main graph's initializers.
+    fn initializers(&self) -> Vec<String> {
+        self.session.signature().initializers.clone()
     }
 
     /// The name, element type and shape of each input, overridable initializer and output.
@@ -97,7 +130,7 @@ impl Runtime {
             Ok((port.name.clone(), port.element.map(|e| e.to_string()), shape.transpose()?))
         };
         let all = |ports: &[Port]| ports.iter().map(declared).collect::<PyResult<_>>();
-        let Signature { inputs, overridable, outputs } = &self.signature;
+        let Signature { inputs, overridable, outputs, .. } = self.session.signature();
         Ok([all(inputs)?, all(overridable)?, all(outputs)?])
     }
 
@@ -116,104 +149,71 @@ impl Runtime {
         Ok(fields)
     }
 
-    /// The outputs at the positions `wanted`.
-    fn run<'py>(
-        &mut self,
-        py: Python<'py>,
-        inputs: Vec<Input<'py>>,
-        wanted: Vec<usize>,
-    ) -> PyResult<Vec<Output<'py>>> {
-        let path = self.path.clone();
-        let shapes: Vec<_> = inputs.iter().map(|input| (&input.0[..], &input.2[..])).collect();
-        let defaults = self.signature.overridable.iter().map(|port| &port.name);
-        let overridden: BTreeSet<_> =
-            defaults.filter(|&name| inputs.iter().any(|input| input.0 == *name)).cloned().collect();
-        let dims = if overridden.is_empty() {
-            self.signature.bind(&shapes, self.dims.clone())
-        } else {
-            self.signature.overriding(&overridden).bind(&shapes, self.dims.clone())
+    /// All outputs, in the file's order.
+    fn run(&mut self, py: Python, feed: Vec<Fed>) -> PyResult<Vec<Output>> {
+        let buffers = feed.iter().map(|fed| PyUntypedBuffer::get(&fed.3));
+        let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
+        let types = feed.iter().zip(&buffers).map(|(fed, buffer)| tensor_type(fed, buffer));
+        let types = types.collect::<Result<Vec<_>, _>>().map_err(|it| raise(&self.path, it))?;
+        let lend = |((fed, ty), buffer): ((_, _), &PyUntypedBuffer)| {
+            let ((name, ..), (start, len)): (&Fed, _) = (fed, (buffer.buf_ptr(), buffer.len_bytes()));
+            // SAFETY: it is contiguous, and `buffers` keeps it alive. As with ONNX Runtime, no
+            // other thread may write to it during the run.
+            let bytes = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), len) } };
+            Input { name, ty, bytes }
         };
-        self.sessions.override_initializers(overridden);
-        let dims = dims.map_err(|error| raise(&path, error.into()))?;
-        let inputs = inputs.iter().map(typed).collect::<Result<Vec<_>, _>>();
-        let mut inputs = inputs.map_err(|error| raise(&path, error))?;
-        self.fix_deciding_inputs(py, &dims, &inputs)?;
-        inputs.retain(|input| !self.sessions.deciding_inputs().contains(input.0));
-        let session = self.load(py, dims)?;
-        for (name, ty, bytes) in inputs {
-            session.set_input(name, &ty, bytes).map_err(|error| raise(&path, error))?;
-        }
-        let outputs = py.detach(|| session.run().map(Vec::from_iter));
-        let outputs = outputs.map_err(|error| raise(&path, error))?;
-        let chosen = wanted.into_iter().filter_map(|index| outputs.get(index));
-        let copies = chosen.map(|output| {
-            let bytes = PyByteArray::new(py, output.bytes);
-            (output.ty.element.to_string(), output.ty.shape.clone(), bytes)
-        });
-        Ok(copies.collect())
+        let inputs: Vec<_> = feed.iter().zip(&types).zip(&buffers).map(lend).collect();
+
+        let has_budget = self.goal != Goal::default();
+        let limits = Limits::default().scaled(if has_budget { 1.0 } else { Resizable::HURRIED_EFFORT });
+        let planning = Options::new(self.goal).with_limits(limits);
+        let (executor, threads) = (self.executor, self.threads);
+        let settings = Settings { executor, threads, planning, onnxruntime: None };
+        let session = &mut self.session;
+        let outputs = if has_budget && types != self.types {
+            heeding_signals(py, settings, |settings| session.run(&inputs, settings))?
+        } else {
+            py.detach(|| session.run(&inputs, &settings))
+        };
+        let outputs = outputs.map_err(|error| raise(&self.path, error))?;
+        self.types = types;
+        Ok(outputs.into_iter().map(|output| Output { output }).collect())
     }
 
     /// The bytes of the arena, of the weights and of ONNX Runtime, once there is a plan.
     fn footprint(&self) -> Option<(u64, u64, Option<u64>)> {
-        let footprint = self.sessions.current()?.footprint();
+        let footprint = self.session.footprint()?;
         Some((footprint.arena_bytes, footprint.weight_bytes, footprint.onnxruntime_bytes))
     }
 
     /// The name, kind, back end and seconds of each step.
     fn profile(&self) -> Vec<(&str, &str, &str, f64)> {
-        let steps = self.sessions.current().into_iter().flat_map(Session::profile);
+        let steps = self.session.profile();
         steps.map(|step| (step.name, step.kind, step.backend, step.time.as_secs_f64())).collect()
     }
 }
 
-impl Runtime {
-    /// Plans with the elements of each input that decides a shape. A refusal may reveal more.
-    fn fix_deciding_inputs(&mut self, py: Python, dims: &Dims, inputs: &[Typed]) -> PyResult<()> {
-        loop {
-            let deciding = self.sessions.deciding_inputs();
-            let count = deciding.len();
-            let fixed = inputs.iter().filter(|input| deciding.contains(input.0));
-            let fixed = fixed.map(|(name, ty, bytes)| {
-                (name.to_string(), Tensor { ty: ty.clone(), data: Data::Memory((*bytes).into()) })
-            });
-            let fixed = fixed.collect();
-            self.sessions.fix_inputs(fixed);
-            let result = self.load(py, dims.clone()).map(drop);
-            if self.sessions.deciding_inputs().len() == count {
-                return result;
-            }
-        }
-    }
-
-    fn load(&mut self, py: Python, dims: Dims) -> PyResult<&mut Session> {
-        let is_hurried = dims != self.dims && self.goal == Goal::default();
-        let effort = if is_hurried { HURRIED_EFFORT } else { 1.0 };
-        let settings = Settings {
-            executor: self.executor,
-            threads: self.threads,
-            planning: Options::new(self.goal).with_limits(Limits::default().scaled(effort)),
-            onnxruntime: self.onnxruntime.clone(),
-        };
-        let sessions = &mut self.sessions;
-        let session = if sessions.knows(&dims) {
-            sessions.resize(dims, &settings)
-        } else {
-            interruptible::run(py, None, move |cancel, _| {
-                let limits = Limits { cancel: Some(cancel), ..settings.planning.limits };
-                let planning = settings.planning.with_limits(limits);
-                sessions.resize(dims, &Settings { planning, ..settings })
-            })?
-        };
-        session.map_err(|error| raise(&self.path, error))
-    }
+/// Does work that may search for long, so that Ctrl-C ends the search.
+fn heeding_signals<T: Send>(
+    py: Python,
+    settings: Settings,
+    work: impl FnOnce(&Settings) -> T + Send,
+) -> PyResult<T> {
+    interruptible::run(py, None, move |cancel, _| {
+        let limits = Limits { cancel: Some(cancel), ..settings.planning.limits };
+        work(&Settings { planning: settings.planning.with_limits(limits), ..settings })
+    })
 }
 
-fn typed<'a>((name, element, shape, bytes): &'a Input) -> Result<Typed<'a>, RuntimeError> {
-    let Some(element) = ElementType::from_name(element) else {
-        let cause = format!("{element} is not supported");
-        return Err(RuntimeError::Input { name: name.clone(), cause });
+fn tensor_type((name, element, shape, _): &Fed, array: &PyUntypedBuffer) -> Result<TensorType, RuntimeError> {
+    let cause = match ElementType::from_name(element) {
+        Some(element) if array.is_c_contiguous() => {
+            return Ok(TensorType { element, shape: shape.clone() });
+        }
+        Some(_) => "is not contiguous".into(),
+        None => format!("{element} is not supported"),
     };
-    Ok((name, TensorType { element, shape: shape.clone() }, bytes.as_bytes()))
+    Err(RuntimeError::Input { name: name.clone(), cause })
 }
 
 fn raise(path: &std::path::Path, error: RuntimeError) -> PyErr {
@@ -221,6 +221,10 @@ fn raise(path: &std::path::Path, error: RuntimeError) -> PyErr {
     match error {
         RuntimeError::Plan(DeployError::OverBudget(over)) => {
             BudgetError::new_err((message, over.least.arena_bytes))
+        }
+        RuntimeError::OverBudget { least_bytes, .. } => BudgetError::new_err((message, least_bytes)),
+        RuntimeError::Unsupported { .. } | RuntimeError::Model(OnnxError::Shapeless { .. }) => {
+            UnplannableError::new_err(message)
         }
         RuntimeError::Model(OnnxError::Io(cause)) | RuntimeError::System { cause, .. } => {
             std::io::Error::new(cause.kind(), message).into()

@@ -10,7 +10,6 @@ use crate::memory::Operands;
 
 /// A way to run operators. Every refusal is a reason for people.
 pub(crate) trait Backend {
-    /// Also the name of its pool.
     fn name(&self) -> &'static str;
 
     /// Whether it can run a node of the file.
@@ -33,6 +32,19 @@ pub(crate) trait Backend {
     fn kernel(&self, model: &Model, node: &Node, shared: &Orders) -> Result<Kernel, String>;
 }
 
+/// The back end that is asked first, and the one that takes what is left.
+#[derive(Clone, Copy)]
+pub(crate) struct Backends<'a> {
+    pub host: &'a dyn Backend,
+    pub guest: &'a dyn Backend,
+}
+
+impl<'a> Backends<'a> {
+    pub fn get(self, is_guest: bool) -> &'a dyn Backend {
+        if is_guest { self.guest } else { self.host }
+    }
+}
+
 /// How some constants are held. `None` is the file's order.
 pub(crate) type Orders = HashMap<ValueId, Option<Packing>>;
 
@@ -47,8 +59,6 @@ pub(crate) struct Kernel {
     pub packed: Option<(usize, Packing)>,
     /// Scratch space, which the plan puts in the arena.
     pub workspace_bytes: usize,
-    /// Reads the most that it has held outside the arena, if it allocates at all.
-    pub own_bytes: Option<Box<dyn Fn() -> Option<u64> + Send + Sync>>,
 }
 
 impl Kernel {
@@ -63,7 +73,7 @@ impl Kernel {
         run: impl Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
         let run = Box::new(run);
-        Self { run, in_place: &[], packed: None, workspace_bytes: 0, own_bytes: None }
+        Self { run, in_place: &[], packed: None, workspace_bytes: 0 }
     }
 
     /// How it needs the constant at an input's `position`.

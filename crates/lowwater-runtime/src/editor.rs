@@ -13,6 +13,22 @@ pub(crate) struct Editor {
     pub model: Model,
     /// Each name in use, and how often it has been asked for.
     names: HashMap<String, usize>,
+    pub derived: Vec<Derived>,
+}
+
+/// An added value whose shape follows another's, at any sizes.
+pub(crate) struct Derived {
+    pub id: ValueId,
+    pub from: ValueId,
+    /// The axis of that value for each of its own. `None` has size 1.
+    pub axes: Vec<Option<usize>>,
+}
+
+impl Derived {
+    pub fn shape(&self, model: &Model) -> Vec<usize> {
+        let sizes = &model.values[self.from].ty.shape;
+        self.axes.iter().map(|axis| axis.map_or(1, |axis| sizes[axis])).collect()
+    }
 }
 
 impl Editor {
@@ -20,7 +36,7 @@ impl Editor {
         let values = model.values.iter().map(|value| &value.name);
         let names = values.chain(model.nodes.iter().map(|node| &node.name));
         let names = names.map(|name| (name.clone(), 1)).collect();
-        Self { model, names }
+        Self { model, names, derived: Vec::new() }
     }
 
     pub fn shape(&self, id: ValueId) -> &[usize] {
@@ -36,7 +52,21 @@ impl Editor {
         name
     }
 
-    /// A value with the element type of `like`, and named after it.
+    /// A value of the same type as `from`.
+    pub fn alike(&mut self, from: ValueId, role: &str) -> ValueId {
+        self.derive(from, role, (0..self.shape(from).len()).map(Some).collect())
+    }
+
+    /// A value with some `axes` of `from`.
+    pub fn derive(&mut self, from: ValueId, role: &str, axes: Vec<Option<usize>>) -> ValueId {
+        let derived = Derived { id: self.value(from, role, Vec::new()), from, axes };
+        let id = derived.id;
+        self.model.values[id].ty.shape = derived.shape(&self.model);
+        self.derived.push(derived);
+        id
+    }
+
+    /// A value with the element type of `like` and named after it, whose shape never changes.
     pub fn value(&mut self, like: ValueId, role: &str, shape: Vec<usize>) -> ValueId {
         let name = self.claim(format!("{}:{role}", self.model.values[like].name));
         let ty = TensorType { element: self.model.values[like].ty.element, shape };
@@ -64,8 +94,7 @@ impl Editor {
 
     /// Adds to `nodes` one that gives `input` the axes `order`. Returns its output.
     pub fn transpose(&mut self, nodes: &mut Vec<Node>, input: ValueId, order: &[usize]) -> ValueId {
-        let shape = order.iter().map(|&axis| self.shape(input)[axis]).collect();
-        let output = self.value(input, "permuted", shape);
+        let output = self.derive(input, "permuted", order.iter().copied().map(Some).collect());
         nodes.push(self.transpose_into(input, order, output));
         output
     }

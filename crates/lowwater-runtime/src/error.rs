@@ -3,6 +3,8 @@
 use lowwater::deploy::DeployError;
 use lowwater_onnx::{AttributeValue, Model, Node, OnnxError};
 
+use crate::allowance::Allowance;
+
 /// Why a model does not load or run.
 #[derive(Debug, thiserror::Error)]
 pub enum RuntimeError {
@@ -30,6 +32,17 @@ pub enum RuntimeError {
         /// What is wrong.
         cause: String,
     },
+    /// A size that only a run reveals does not fit in the budget.
+    #[error(
+        "node {node:?}: needs a budget of at least {} ({least_bytes} bytes) for this input",
+        lowwater::size::show_at_least(*.least_bytes)
+    )]
+    OverBudget {
+        /// The node.
+        node: String,
+        /// What is enough to go on. Later nodes may need more.
+        least_bytes: u64,
+    },
     /// The system did not supply weights, memory or threads.
     #[error("cannot {action}: {cause}")]
     System {
@@ -47,6 +60,19 @@ pub enum RuntimeError {
 }
 
 impl RuntimeError {
+    /// The caller adds what else it holds.
+    pub(crate) fn over_allowance(node: String, allowance: &Allowance) -> Self {
+        Self::OverBudget { node, least_bytes: allowance.peak_bytes() as u64 }
+    }
+
+    /// The same error, where `bytes` more are held than it has counted.
+    pub(crate) fn beside(mut self, bytes: usize) -> Self {
+        if let Self::OverBudget { least_bytes, .. } = &mut self {
+            *least_bytes += bytes as u64;
+        }
+        self
+    }
+
     pub(crate) fn unsupported(model: &Model, node: &Node, cause: String) -> Self {
         let types: Vec<_> = node.reads().map(|id| model.values[id].ty.to_string()).collect();
         let mut operator = format!("{node} on {}", types.join(", "));

@@ -1,7 +1,8 @@
 //! Runs an ONNX model inside a planned arena. `docs/runtime.md` has the rules.
 //!
 //! [`Session::new`] divides the model among back ends, lets each lower its share, plans the
-//! result, and reads the weights. After that, native operators allocate nothing.
+//! result, and reads the weights. After that, native operators allocate nothing. [`Resizable`] does
+//! the same for shapes that change between runs, or depend on the data.
 //!
 //! ```
 //! use bytemuck::cast_slice;
@@ -20,10 +21,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod allowance;
 mod backend;
+mod buffer;
 mod editor;
 mod error;
 mod execute;
+mod layout;
+mod lowered;
+mod machine;
 mod memory;
 mod native;
 mod onnxruntime;
@@ -33,7 +39,8 @@ mod resizable;
 mod session;
 mod weights;
 
+pub use buffer::Buffer;
 pub use error::RuntimeError;
 pub use execute::Executor;
-pub use resizable::Resizable;
+pub use resizable::{Input, OwnedOutput, Resizable};
 pub use session::{Footprint, Output, Session, Settings, StepTime};

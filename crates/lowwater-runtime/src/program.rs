@@ -1,28 +1,24 @@
-//! Plans a lowered model, and binds each step of the plan to its kernel and its bytes.
+//! Binds each step of a plan to its kernel and its bytes, and keeps them in step with new sizes.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::Range;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use lowwater::deploy::{Placed, deploy};
-use lowwater::graph::{Graph, GraphSpec};
-use lowwater::plan::Placement;
-use lowwater_kernels::Packing;
-use lowwater_onnx::{Lowering, Model, Node, OnnxError, TensorType, ValueId};
+use index_vec::IndexVec;
+use lowwater::{Goal, Options};
+use lowwater_onnx::{Model, ValueId};
 
-use crate::backend::Kernel;
-use crate::memory::{ALIGNMENT, Place, Places};
-use crate::partition::Lowered;
-use crate::weights::{Constant, Identities, Needs, Weights};
-use crate::{Footprint, RuntimeError};
+use crate::backend::Backends;
+use crate::layout::{Layout, Ports, Rooms};
+use crate::lowered::{Lowered, Origins};
+use crate::memory::{Place, Places, Span};
+use crate::weights::{Constant, Weights};
+use crate::{RuntimeError, partition};
 
-/// A node of the lowered model. It runs once for each of its steps.
-pub(crate) struct Operator {
-    pub name: String,
-    pub kind: String,
-    pub backend: &'static str,
-    pub has_sub_tensors: bool,
-    pub kernel: Kernel,
+/// What making a program draws on.
+pub(crate) struct Means<'a> {
+    pub backends: Backends<'a>,
+    pub weights: &'a mut Weights,
+    pub options: Options<'a>,
 }
 
 pub(crate) struct Step {
@@ -30,195 +26,194 @@ pub(crate) struct Step {
     pub places: Places,
 }
 
-/// An input or output of the model.
-pub(crate) struct Port<P> {
-    pub name: String,
-    pub ty: TensorType,
-    pub place: P,
-}
-
 pub(crate) struct Program {
-    pub operators: Vec<Operator>,
+    pub lowered: Lowered,
+    pub layout: Layout,
+    ports: Ports,
     /// In the plan's order, without native ones that write no byte.
     pub steps: Vec<Step>,
-    pub inputs: Vec<Port<Range<usize>>>,
-    pub outputs: Vec<Port<Place>>,
-    pub constants: Vec<Arc<Constant>>,
-    pub arena_bytes: usize,
-    pub repeats: usize,
+    /// Lent ones are the blocks from 1 on.
+    pub inputs: Vec<Span>,
+    pub outputs: Vec<Place>,
+    /// The values of the blocks after the inputs, which it writes.
+    pub results: Vec<ValueId>,
+    /// The values and the operators that have changed since it was made.
+    varied: (IndexVec<ValueId, bool>, Vec<bool>),
 }
 
 impl Program {
-    pub fn new(
-        Lowered { model, operators, pools, identities }: Lowered,
-        weights: &mut Weights,
-        options: &lowwater::Options,
-    ) -> Result<Self, RuntimeError> {
-        let lowering = Lowering { in_place: false, alignment: ALIGNMENT as u64, ..<_>::default() };
-        let mut spec = model.to_spec(lowering)?;
-        let owners = owners(&model, &spec);
-        describe_kernels(&mut spec, &model, &operators, &owners);
-        for tensor in &mut spec.tensors {
-            tensor.pool = pools.get(&tensor.name).map(|&pool| pool.into());
-        }
-        let graph = Graph::new(spec).map_err(OnnxError::from)?;
-        let placed = deploy(&graph, options)?.placed;
+    pub fn new(model: Model, ports: Ports, means: &mut Means) -> Result<Self, RuntimeError> {
+        let mut lowered = partition::lower(model, means.backends, means.weights)?;
+        let layout = Layout::search(&mut lowered, ports, &means.options)?;
+        let values = lowered.model.values.iter().map(|_| false).collect();
+        let varied = (values, vec![false; lowered.operators.len()]);
+        let (steps, inputs, outputs, results) = Default::default();
+        let mut program = Self { lowered, layout, ports, steps, inputs, outputs, results, varied };
+        program.bind(means.weights)?;
+        Ok(program)
+    }
 
-        let mut binder = Binder::new(&model, &identities, owners, &placed);
-        let port = |name: &str, id: ValueId| (name.to_string(), model.values[id].ty.clone());
-        let inputs = model.inputs.iter().map(|&id| {
-            let (name, ty) = port(&model.values[id].name, id);
-            Port { name, ty, place: binder.write(None, id) }
-        });
-        let inputs = inputs.collect();
+    /// Follows the schedule, and gives each step the latest copy of what it reads.
+    fn bind(&mut self, weights: &mut Weights) -> Result<(), RuntimeError> {
+        let Self { lowered, layout, .. } = self;
+        let model = &lowered.model;
+        let mut blocks: HashMap<ValueId, usize> = HashMap::new();
+        self.results.clear();
+        if self.ports == Ports::Lent {
+            blocks.extend(model.inputs.iter().copied().zip(1..));
+            for id in model.outputs.iter().map(|&(_, id)| lowered.owner(id)) {
+                if model.values[id].constant.is_none() && !blocks.contains_key(&id) {
+                    blocks.insert(id, blocks.len() + 1);
+                    self.results.push(id);
+                }
+            }
+        }
+        let span = |step, id: ValueId| {
+            let bytes = model.values[id].ty.bytes();
+            match (blocks.get(&id), layout.offsets.get(&(step, Some(id)))) {
+                (Some(&block), _) => Span { block, range: 0..bytes },
+                (None, Some(&start)) => Span { block: 0, range: start..start + bytes },
+                // An input that nothing reads may have no place.
+                (None, None) => Span::default(),
+            }
+        };
+        let mut read = |latest: &HashMap<_, Span>, id, packing| {
+            let id = lowered.owner(id);
+            match latest.get(&id) {
+                Some(span) => Ok(Place::Variable(span.clone())),
+                None => weights.supply(model, id, packing).map(Place::Constant),
+            }
+        };
+        self.inputs = model.inputs.iter().map(|&id| span(None, id)).collect();
+        let mut latest: HashMap<_, _> = model.inputs.iter().copied().zip(self.inputs.clone()).collect();
+        // The old steps stay until the end, and so do their weights.
         let mut steps = Vec::new();
-        for (step, &op) in placed.schedule.iter().enumerate() {
-            if !graph.ops()[op].writes.is_empty() {
-                let operator = op.index();
-                let places = binder.step(step, &model.nodes[operator], &operators[operator].kernel);
-                steps.push(Step { operator, places });
+        for (step, operator) in layout.schedule.iter().map(|op| op.index()).enumerate() {
+            let (node, kernel) = (&model.nodes[operator], &lowered.operators[operator].kernel);
+            if node.outputs.iter().flatten().all(|&id| lowered.owner(id) != id) {
+                continue;
+            }
+            let inputs = node.inputs.iter().enumerate();
+            let inputs = inputs.map(|(at, id)| id.map(|id| read(&latest, id, kernel.packing(at))));
+            let inputs = inputs.map(Option::transpose).collect::<Result<_, _>>()?;
+            let mut write = |id| latest.entry(id).insert_entry(span(Some(step), id)).get().clone();
+            let outputs: Vec<_> = node.outputs.iter().map(|id| id.map(&mut write)).collect();
+            let start = layout.offsets.get(&(Some(step), None)).copied().unwrap_or(0);
+            let workspace = Span { block: 0, range: start..start + kernel.workspace_bytes };
+            if outputs.iter().flatten().any(|span| !span.range.is_empty()) {
+                steps.push(Step { operator, places: Places { inputs, outputs, workspace } });
             }
         }
-        steps.retain(|step| {
-            let is_native = model.nodes[step.operator].domain.is_empty();
-            !is_native || step.places.outputs.iter().flatten().any(|range| !range.is_empty())
-        });
-        let outputs = model.outputs.iter().map(|(name, id)| {
-            let (name, ty) = port(name, *id);
-            Port { name, ty, place: binder.read(*id, None) }
-        });
-        let outputs = outputs.collect();
-        let (needs, arena_bytes) = binder.finish();
-        let repeats = placed.schedule.len() - operators.len();
-        // The weights can then take the memory that planning used.
-        drop((graph, placed, identities));
-        let constants = weights.supply(needs, model)?;
-        Ok(Self { operators, steps, inputs, outputs, constants, arena_bytes, repeats })
+        let outputs = model.outputs.iter().map(|&(_, id)| read(&latest, id, None));
+        (self.outputs, self.steps) = (outputs.collect::<Result<_, _>>()?, steps);
+        Ok(())
     }
 
-    pub fn footprint(&self) -> Footprint {
-        let meters = self.operators.iter().filter_map(|op| op.kernel.own_bytes.as_ref());
-        let peaks = meters.map(|meter| meter());
-        Footprint {
-            arena_bytes: self.arena_bytes as u64,
-            weight_bytes: self.constants.iter().map(|constant| constant.len() as u64).sum(),
-            onnxruntime_bytes: peaks.reduce(|sum, peak| Some(sum? + peak?)).flatten(),
+    /// Takes on the sizes of a model that its lowering suits. After an error it must not be used.
+    pub fn resize(
+        &mut self,
+        whole: &Model,
+        origins: &Origins,
+        means: &mut Means,
+    ) -> Result<(), RuntimeError> {
+        let (changed, renewed) = self.lowered.resize(whole, origins, means.backends)?;
+        let (Lowered { model, operators, .. }, rooms) = (&self.lowered, &self.layout.rooms);
+        let mut fits = !self.is_over(means.options.goal);
+        for (id, _) in changed.iter_enumerated().filter(|&(_, &is_changed)| is_changed) {
+            let value = &model.values[id];
+            self.varied.0[id] = true;
+            fits &= value.ty.bytes() <= rooms.values[id]
+                || value.constant.is_some()
+                || self.lowered.owner(id) != id;
         }
-    }
-}
-
-/// For each view, the value that owns its bytes.
-type Owners = HashMap<ValueId, ValueId>;
-
-fn owners(model: &Model, spec: &GraphSpec) -> Owners {
-    let ids: HashMap<_, _> = model.values.iter_enumerated().map(|(id, v)| (&v.name, id)).collect();
-    let views = spec.tensors.iter().filter_map(|t| Some((&t.name, &t.view.as_ref()?.parent)));
-    views.map(|(view, parent)| (ids[view], ids[parent])).collect()
-}
-
-/// Tells the planner of each kernel's workspace, and of the inputs that it may lie over.
-fn describe_kernels(spec: &mut GraphSpec, model: &Model, operators: &[Operator], owners: &Owners) {
-    let (mut reuses, mut whole) = (HashMap::new(), HashSet::new());
-    for ((op, node), Operator { kernel, has_sub_tensors, .. }) in
-        spec.ops.iter_mut().zip(&model.nodes).zip(operators)
-    {
-        op.workspace = kernel.workspace_bytes.next_multiple_of(ALIGNMENT) as u64;
-        whole.extend(op.writes.iter().filter(|_| !has_sub_tensors).cloned());
-        let Some(output) = node.output(0).filter(|id| !owners.contains_key(id)) else { continue };
-        let owner = |position| node.input(position).map(|id| *owners.get(&id).unwrap_or(&id));
-        let others = (0..node.inputs.len()).filter(|position| !kernel.in_place.contains(position));
-        let mut barred: HashSet<_> = others.filter_map(owner).collect();
-        let size = |ty: &TensorType| (ty.elements(), ty.element.bits());
-        let output = &model.values[output];
-        let offered = kernel.in_place.iter().filter_map(|&position| owner(position));
-        let offered = offered.filter(|&id| barred.insert(id)).map(|id| &model.values[id]);
-        let fitting = offered.filter(|v| v.constant.is_none() && size(&v.ty) == size(&output.ty));
-        reuses.insert(&output.name, fitting.map(|value| value.name.clone()).collect());
-    }
-    for tensor in &mut spec.tensors {
-        tensor.reuses = reuses.remove(&tensor.name).unwrap_or_default();
-        if whole.contains(&tensor.name) {
-            (tensor.contains, tensor.inside) = Default::default();
+        for index in (0..renewed.len()).filter(|&index| renewed[index]) {
+            self.varied.1[index] = true;
+            fits &= operators[index].kernel.workspace_bytes <= rooms.workspaces[index]
+                && !rooms.has_parts[index];
         }
+        if fits {
+            return self.trim(&renewed, means.weights);
+        }
+        let (rooms, options) = (self.generous_rooms(), &means.options);
+        self.layout = match self.layout.stretch(&mut self.lowered, self.ports, rooms, options)? {
+            Some(layout) => layout,
+            None => Layout::search(&mut self.lowered, self.ports, options)?,
+        };
+        self.bind(means.weights)
     }
-}
 
-/// Follows the schedule, and knows where the latest copy of each value is.
-struct Binder<'a> {
-    model: &'a Model,
-    identities: &'a Identities,
-    owners: Owners,
-    /// By step and tensor, with the pools laid end to end.
-    planned: HashMap<(Option<usize>, Option<&'a str>), Range<usize>>,
-    latest: HashMap<ValueId, Range<usize>>,
-    needs: Needs,
-    arena_bytes: usize,
-}
+    pub fn is_over(&self, goal: Goal) -> bool {
+        matches!(goal, Goal::Budget(bytes) if self.layout.arena_bytes as u64 > bytes)
+    }
 
-impl<'a> Binder<'a> {
-    fn new(
-        model: &'a Model,
-        identities: &'a Identities,
-        owners: Owners,
-        placed: &'a Placed,
-    ) -> Self {
-        let mut placements: Vec<_> = placed.plan.placements.iter().flatten().collect();
-        placements.sort_by_key(|placement| &placement.pool);
-        let (mut planned, mut arena_bytes) = (HashMap::new(), 0usize);
-        for pool in placements.chunk_by(|a, b| a.pool == b.pool) {
-            let base = arena_bytes.next_multiple_of(ALIGNMENT);
-            for Placement { tensor, step, offset, bytes, .. } in pool {
-                let range = base + *offset as usize..base + (offset + bytes) as usize;
-                arena_bytes = arena_bytes.max(range.end);
-                planned.insert((*step, tensor.as_deref()), range);
+    /// What has varied gets half as much again, so a growing length is seldom placed anew.
+    fn generous_rooms(&self) -> Rooms {
+        let mut rooms = Rooms::exact(&self.lowered);
+        let grow = |(room, &has_varied): (&mut usize, &bool)| {
+            *room += if has_varied { *room / 2 } else { 0 };
+        };
+        rooms.values.iter_mut().zip(&self.varied.0).for_each(grow);
+        rooms.workspaces.iter_mut().zip(&self.varied.1).for_each(grow);
+        rooms.has_parts.iter_mut().zip(&self.varied.1).for_each(|(has, varied)| *has &= !varied);
+        rooms
+    }
+
+    /// Gives the tensors of the `renewed` operators their new lengths, where they lie.
+    fn trim(&mut self, renewed: &[bool], weights: &mut Weights) -> Result<(), RuntimeError> {
+        let (lowered, model) = (&self.lowered, &self.lowered.model);
+        let cut = |span: &mut Span, bytes| span.range.end = span.range.start + bytes;
+        let mut fit = |place: &mut Place, id: ValueId, packing| {
+            match place {
+                Place::Variable(span) => cut(span, model.values[id].ty.bytes()),
+                Place::Constant(held) => {
+                    let id = lowered.owner(id);
+                    if model.varying.contains(&id) || held.packing != packing {
+                        *held = weights.supply(model, id, packing)?;
+                    }
+                }
             }
-        }
-        let (latest, needs) = Default::default();
-        Self { model, identities, owners, planned, latest, needs, arena_bytes }
-    }
-
-    fn finish(self) -> (Needs, usize) {
-        (self.needs, self.arena_bytes)
-    }
-
-    fn step(&mut self, step: usize, node: &Node, kernel: &Kernel) -> Places {
-        let inputs = node.inputs.iter().enumerate();
-        Places {
-            inputs: inputs.map(|(at, id)| id.map(|id| self.read(id, kernel.packing(at)))).collect(),
-            outputs: node
-                .outputs
-                .iter()
-                .map(|id| id.map(|id| self.write(Some(step), id)))
-                .collect(),
-            workspace: self.planned.get(&(Some(step), None)).cloned().unwrap_or_default(),
-        }
-    }
-
-    fn read(&mut self, id: ValueId, packing: Option<Packing>) -> Place {
-        let id = *self.owners.get(&id).unwrap_or(&id);
-        match self.model.values[id].constant.as_ref().zip(self.identities.of(id)) {
-            Some((data, identity)) => {
-                Place::Weights(self.needs.number(id, data, (identity.clone(), packing)))
+            Ok::<_, RuntimeError>(())
+        };
+        for Step { operator, places } in self.steps.iter_mut().filter(|it| renewed[it.operator]) {
+            let (node, kernel) = (&model.nodes[*operator], &lowered.operators[*operator].kernel);
+            for (at, (place, id)) in places.inputs.iter_mut().zip(&node.inputs).enumerate() {
+                if let Some((place, id)) = place.as_mut().zip(*id) {
+                    fit(place, id, kernel.packing(at))?;
+                }
             }
-            None => Place::Arena(self.latest[&id].clone()),
+            for (span, &id) in places.outputs.iter_mut().flatten().zip(node.outputs.iter().flatten()) {
+                cut(span, model.values[id].ty.bytes());
+            }
+            cut(&mut places.workspace, kernel.workspace_bytes);
         }
+        let mut outputs = self.outputs.iter_mut().zip(&model.outputs);
+        outputs.try_for_each(|(place, &(_, id))| fit(place, id, None))
     }
 
-    fn write(&mut self, step: Option<usize>, id: ValueId) -> Range<usize> {
-        let value = &self.model.values[id];
-        // An input that nothing reads may have no place.
-        let range = self.planned.get(&(step, Some(&value.name))).cloned().unwrap_or_default();
-        self.latest.insert(id, range.clone());
-        range
+    pub fn constants(&self) -> impl Iterator<Item = &Arc<Constant>> {
+        let read = self.steps.iter().flat_map(|step| step.places.inputs.iter().flatten());
+        read.chain(&self.outputs).filter_map(|place| match place {
+            Place::Constant(constant) => Some(constant),
+            Place::Variable(_) => None,
+        })
+    }
+
+    pub fn has_guests(&self) -> bool {
+        self.lowered.operators.iter().any(|operator| operator.is_guest)
+    }
+
+    /// How many steps are recomputations.
+    pub fn repeats(&self) -> usize {
+        self.layout.schedule.len() - self.lowered.operators.len()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use lowwater_onnx::{Attribute, AttributeValue, ElementType, Value};
+    use lowwater_onnx::{Attribute, AttributeValue, ElementType, Node, TensorType, Value};
 
     use super::*;
-    use crate::backend::{Backend, Orders};
+    use crate::backend::{Backend, Kernel, Orders};
     use crate::editor::Editor;
     use crate::native::Native;
 
@@ -265,8 +260,9 @@ mod tests {
         let model =
             Model { nodes, inputs: vec![a, b], outputs: vec![("y".into(), y)], ..editor.model };
         let arena_bytes = |backend: &dyn Backend| {
-            let lowered = crate::partition::lower(model.clone(), backend, backend).unwrap();
-            Program::new(lowered, &mut Weights::default(), &<_>::default()).unwrap().arena_bytes
+            let (backends, weights) = (Backends { host: backend, guest: backend }, &mut <_>::default());
+            let mut means = Means { backends, weights, options: <_>::default() };
+            Program::new(model.clone(), Ports::InArena, &mut means).unwrap().layout.arena_bytes
         };
         assert_eq!([arena_bytes(&Native), arena_bytes(&Apart)], [128, 256]);
     }

@@ -4,20 +4,16 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use lowwater_kernels::Workers;
 use lowwater_onnx::{Model, TensorType};
-use memmap2::MmapMut;
 
+use crate::allowance::Allowance;
 use crate::execute::Engine;
-use crate::memory::{Place, reserve};
-use crate::native::Native;
-use crate::onnxruntime::OnnxRuntime;
+use crate::layout::Ports;
+use crate::machine::Machine;
+use crate::memory::{Block, Memory, Place};
 use crate::program::Program;
-use crate::weights::Weights;
-use crate::{Executor, RuntimeError, partition};
-
-/// More threads than this are a mistake on any machine.
-const MAX_THREADS: usize = 1024;
+use crate::weights::total_bytes;
+use crate::{Executor, RuntimeError};
 
 /// How a model is planned and run.
 #[derive(Clone, Default)]
@@ -26,7 +22,8 @@ pub struct Settings<'a> {
     pub executor: Executor,
     /// By default, one for each core.
     pub threads: Option<NonZeroUsize>,
-    /// The planner's options. A budget bounds the arena, and may cause recomputation.
+    /// The planner's options. A budget bounds the arena and ONNX Runtime's tensors together, and
+    /// may cause recomputation.
     pub planning: lowwater::Options<'a>,
     /// ONNX Runtime's shared library, which is loaded only if an operator needs it. By default it
     /// is `ORT_DYLIB_PATH`, or else the one that the system finds.
@@ -38,16 +35,23 @@ impl Settings<'_> {
         let cores = || std::thread::available_parallelism().ok();
         self.threads.or_else(cores).map_or(1, usize::from)
     }
+
+    pub(crate) fn budget_bytes(&self) -> Option<usize> {
+        match self.planning.goal {
+            lowwater::Goal::Budget(bytes) => Some(bytes.try_into().unwrap_or(usize::MAX)),
+            _ => None,
+        }
+    }
 }
 
 /// The memory that a session holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
-    /// Inputs, outputs, everything between them, and scratch space.
+    /// All tensors but the caller's own, and scratch space.
     pub arena_bytes: u64,
     /// The constants.
     pub weight_bytes: u64,
-    /// The peaks of ONNX Runtime's tensor allocators so far, added up, if it is used and tells.
+    /// The most that ONNX Runtime's own tensors took in the last run, if it is used.
     pub onnxruntime_bytes: Option<u64>,
 }
 
@@ -75,84 +79,48 @@ pub struct StepTime<'a> {
     pub time: Duration,
 }
 
-/// The part of a session that depends on the inputs' shapes.
-pub(crate) struct Planned {
-    pub program: Program,
-    engine: Engine,
-}
-
-impl Planned {
-    pub fn new(
-        model: Model,
-        weights: &mut Weights,
-        settings: &Settings,
-        threads: usize,
-    ) -> Result<Self, RuntimeError> {
-        let second = OnnxRuntime::new(settings.onnxruntime.clone(), threads);
-        let lowered = partition::lower(model, &Native, &second)?;
-        let mut planning = settings.planning;
-        planning.limits.threads = planning.limits.threads.or(settings.threads);
-        let program = Program::new(lowered, weights, &planning)?;
-        Ok(Self { engine: Engine::new(&program, settings.executor, threads), program })
+impl<'a> StepTime<'a> {
+    pub(crate) fn all(program: &'a Program, engine: &'a Engine) -> impl Iterator<Item = Self> {
+        program.steps.iter().enumerate().map(|(index, step)| {
+            let node = &program.lowered.model.nodes[step.operator];
+            let backend = program.lowered.operators[step.operator].backend;
+            Self { name: &node.name, kind: &node.op_type, backend, time: engine.time_of(index) }
+        })
     }
 }
 
-/// A planned model, with its weights, its arena and its threads.
+/// A model that is planned for one set of shapes, with its inputs and outputs in the arena.
 pub struct Session {
-    planned: Planned,
-    weights: Weights,
-    arena: MmapMut,
-    workers: Workers,
+    program: Program,
+    engine: Engine,
+    machine: Machine,
+    /// What the budget leaves beside the arena.
+    spare_bytes: Option<usize>,
+    fallback_bytes: usize,
     is_set: Vec<bool>,
-}
-
-fn start_threads(threads: usize) -> Result<Workers, RuntimeError> {
-    let too_many = || Err(std::io::Error::other(format!("the most is {MAX_THREADS}")));
-    let workers = if threads > MAX_THREADS { too_many() } else { Workers::new(threads) };
-    let action = format!("start {threads} threads");
-    workers.map_err(|cause| RuntimeError::System { action, cause })
 }
 
 impl Session {
     /// Plans `model` and reads its weights.
     pub fn new(model: Model, settings: &Settings) -> Result<Self, RuntimeError> {
-        let workers = start_threads(settings.thread_count())?;
-        let mut weights = Weights::default();
-        let planned = Planned::new(model, &mut weights, settings, workers.count())?;
+        let mut machine = Machine::new(settings)?;
+        let program = Program::new(model, Ports::InArena, &mut machine.means(settings))?;
+        let arena_bytes = program.layout.arena_bytes;
+        machine.fit_arena(arena_bytes, None)?;
         Ok(Self {
-            arena: reserve(planned.program.arena_bytes, "the arena")?,
-            is_set: vec![false; planned.program.inputs.len()],
-            planned,
-            weights,
-            workers,
+            engine: Engine::new(&program, settings.executor, machine.workers.count()),
+            spare_bytes: settings.budget_bytes().map(|bytes| bytes.saturating_sub(arena_bytes)),
+            fallback_bytes: 0,
+            is_set: vec![false; program.inputs.len()],
+            program,
+            machine,
         })
-    }
-
-    /// Plans the same file at other sizes, with the weights that are here already.
-    pub(crate) fn plan(
-        &mut self,
-        model: Model,
-        settings: &Settings,
-    ) -> Result<Planned, RuntimeError> {
-        Planned::new(model, &mut self.weights, settings, self.workers.count())
-    }
-
-    pub(crate) fn program(&self) -> &Program {
-        &self.planned.program
-    }
-
-    /// Takes up another plan, and returns the one that it had. The arena only grows.
-    pub(crate) fn switch_to(&mut self, planned: Planned) -> Result<Planned, RuntimeError> {
-        if planned.program.arena_bytes > self.arena.len() {
-            self.arena = reserve(planned.program.arena_bytes, "the arena")?;
-        }
-        self.is_set = vec![false; planned.program.inputs.len()];
-        Ok(std::mem::replace(&mut self.planned, planned))
     }
 
     /// The name and type of each input.
     pub fn inputs(&self) -> impl Iterator<Item = (&str, &TensorType)> {
-        self.planned.program.inputs.iter().map(|port| (port.name.as_str(), &port.ty))
+        let model = &self.program.lowered.model;
+        model.inputs.iter().map(|&id| (model.values[id].name.as_str(), &model.values[id].ty))
     }
 
     /// Copies an input into the arena. A run may overwrite it, so every run needs every input.
@@ -163,18 +131,19 @@ impl Session {
         bytes: &[u8],
     ) -> Result<(), RuntimeError> {
         let refuse = |cause| Err(RuntimeError::Input { name: name.into(), cause });
-        let Some(index) = self.inputs().position(|input| input.0 == name) else {
+        let Some((index, (_, taken))) = self.inputs().enumerate().find(|input| input.1.0 == name)
+        else {
             let names: Vec<_> = self.inputs().map(|input| input.0).collect();
             return refuse(format!("is not in the model, whose inputs are {names:?}"));
         };
-        let port = &self.planned.program.inputs[index];
-        if *ty != port.ty {
-            return refuse(format!("is {ty}, but the model takes {}", port.ty));
+        if ty != taken {
+            return refuse(format!("is {ty}, but the model takes {taken}"));
         }
         if bytes.len() != ty.bytes() {
             return refuse(format!("has {} bytes, but {ty} has {}", bytes.len(), ty.bytes()));
         }
-        self.arena[port.place.clone()].copy_from_slice(&bytes[..port.place.len()]);
+        let range = self.program.inputs[index].range.clone();
+        self.machine.arena[range.clone()].copy_from_slice(&bytes[..range.len()]);
         self.is_set[index] = true;
         Ok(())
     }
@@ -187,35 +156,39 @@ impl Session {
             return Err(RuntimeError::Input { name: name.into(), cause });
         }
         self.is_set.fill(false);
-        if self.workers.is_inherited() {
-            self.workers = start_threads(self.workers.count())?;
-        }
-        self.planned.engine.run(&self.planned.program, &mut self.arena, &self.workers)?;
-        Ok(self.planned.program.outputs.iter().map(|port| {
-            let bytes = match port.place.clone() {
-                Place::Arena(range) => &self.arena[range],
-                Place::Weights(number) => &self.planned.program.constants[number][..],
+        self.machine.revive_threads()?;
+        let (Machine { arena, workers, .. }, program) = (&mut self.machine, &self.program);
+        let allowance = &Allowance::new(self.spare_bytes);
+        let memory = Memory { blocks: &[Block::writable(arena)], allowance };
+        let ran = self.engine.run(program, &memory, workers);
+        self.fallback_bytes = allowance.peak_bytes();
+        ran.map_err(|error| error.beside(program.layout.arena_bytes))?;
+        let (model, arena) = (&program.lowered.model, &self.machine.arena);
+        Ok(model.outputs.iter().zip(&program.outputs).map(move |((name, id), place)| {
+            let bytes = match place {
+                Place::Variable(span) => &arena[span.range.clone()],
+                Place::Constant(constant) => &constant[..],
             };
-            Output { name: &port.name, ty: &port.ty, bytes }
+            Output { name, ty: &model.values[*id].ty, bytes }
         }))
     }
 
     /// The steps, in the plan's order.
     pub fn profile(&self) -> impl Iterator<Item = StepTime<'_>> {
-        self.planned.program.steps.iter().enumerate().map(|(index, step)| {
-            let operator = &self.planned.program.operators[step.operator];
-            let (backend, time) = (operator.backend, self.planned.engine.time_of(index));
-            StepTime { name: &operator.name, kind: &operator.kind, backend, time }
-        })
+        StepTime::all(&self.program, &self.engine)
     }
 
     /// How many steps are recomputations.
     pub fn repeats(&self) -> usize {
-        self.planned.program.repeats
+        self.program.repeats()
     }
 
     /// The memory that it holds.
     pub fn footprint(&self) -> Footprint {
-        self.planned.program.footprint()
+        Footprint {
+            arena_bytes: self.program.layout.arena_bytes as u64,
+            weight_bytes: total_bytes(self.program.constants()),
+            onnxruntime_bytes: self.program.has_guests().then_some(self.fallback_bytes as u64),
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads each constant from its file straight into the one place where kernels use it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::ops::{Deref, Range};
@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use bytemuck::cast_slice_mut;
 use lowwater_kernels::Packing;
-use lowwater_onnx::{Data, Model, Node, ValueId};
+use lowwater_onnx::{Data, Model, Value, ValueId};
 
 use crate::RuntimeError;
 use crate::memory::ALIGNMENT;
@@ -25,35 +25,19 @@ pub(crate) enum Identity {
     Contents([u64; 2]),
 }
 
-/// Those of the constants that a model uses.
-pub(crate) struct Identities(HashMap<ValueId, Identity>);
+/// Smaller constants are not worth sharing.
+const LEAST_SHARED_BYTES: usize = 257;
 
-impl Identities {
-    pub fn new(model: &Model) -> Self {
-        let mut identities = HashMap::new();
-        let results = model.outputs.iter().map(|&(_, id)| id);
-        for id in model.nodes.iter().flat_map(Node::reads).chain(results) {
-            if let Some(data) = &model.values[id].constant {
-                identities.entry(id).or_insert_with(|| identity(data));
-            }
-        }
-        Self(identities)
-    }
-
-    pub fn of(&self, id: ValueId) -> Option<&Identity> {
-        self.0.get(&id)
-    }
-}
-
-fn identity(data: &Data) -> Identity {
-    match data {
+/// That of a constant that is worth holding only once.
+pub(crate) fn identity(value: &Value) -> Option<Identity> {
+    Some(match value.constant.as_ref().filter(|data| data.byte_count() >= LEAST_SHARED_BYTES)? {
         Data::Embedded { offset, len, .. } => Identity::Embedded(*offset, *len),
         Data::External { location, offset, len, .. } => {
             Identity::External(location.clone(), *offset, *len)
         }
         Data::Memory(bytes) => contents(bytes),
         Data::Sparse { len, starts, values } => contents((len, starts, values)),
-    }
+    })
 }
 
 fn contents(data: impl Hash) -> Identity {
@@ -68,6 +52,7 @@ fn contents(data: impl Hash) -> Identity {
 pub(crate) struct Constant {
     block: Vec<u8>,
     range: Range<usize>,
+    pub packing: Option<Packing>,
 }
 
 impl Constant {
@@ -82,7 +67,7 @@ impl Constant {
             Some(packing) => read_packed(data, packing, cast_slice_mut(target))?,
             None => data.read_at(0, target)?,
         }
-        Ok(Self { block, range })
+        Ok(Self { block, range, packing })
     }
 }
 
@@ -94,51 +79,57 @@ impl Deref for Constant {
     }
 }
 
-type Key = (Identity, Option<Packing>);
-
-/// The constants that a plan needs, numbered as they are met.
-#[derive(Default)]
-pub(crate) struct Needs {
-    numbers: HashMap<Key, usize>,
-    entries: Vec<(ValueId, Data, Key)>,
-}
-
-impl Needs {
-    pub fn number(&mut self, id: ValueId, data: &Data, key: Key) -> usize {
-        *self.numbers.entry(key).or_insert_with_key(|key| {
-            self.entries.push((id, data.clone(), key.clone()));
-            self.entries.len() - 1
-        })
-    }
-}
-
 /// The constants that the plans of one file share. Each lives as long as a plan uses it.
 #[derive(Default)]
-pub(crate) struct Weights(HashMap<Key, Weak<Constant>>);
+pub(crate) struct Weights {
+    copies: HashMap<Identity, Vec<(Option<Packing>, Weak<Constant>)>>,
+    /// How many entries there were after dead ones were last removed.
+    swept: usize,
+}
 
 impl Weights {
-    /// Reads those that no plan holds yet. Takes the model, so that a weight which it has in
-    /// memory is freed once it is placed.
+    /// How some plan holds this constant already.
+    pub fn order(&self, identity: &Identity) -> Option<Option<Packing>> {
+        Some(self.copies.get(identity)?.iter().find(|copy| copy.1.strong_count() > 0)?.0)
+    }
+
+    /// Reads a constant of `model`, unless a plan holds it.
     pub fn supply(
         &mut self,
-        needs: Needs,
-        model: Model,
-    ) -> Result<Vec<Arc<Constant>>, RuntimeError> {
-        let names: Vec<_> = needs.entries.iter().map(|e| model.values[e.0].name.clone()).collect();
-        drop((model, needs.numbers));
-        self.0.retain(|_, constant| constant.strong_count() > 0);
-        let supply = |((_, data, key), name): ((_, Data, Key), String)| {
-            if let Some(constant) = self.0.get(&key).and_then(Weak::upgrade) {
-                return Ok(constant);
-            }
-            let failure =
-                |cause| RuntimeError::System { action: format!("read the weight {name:?}"), cause };
-            let constant = Arc::new(Constant::read(&data, key.1).map_err(failure)?);
-            self.0.insert(key, Arc::downgrade(&constant));
-            Ok(constant)
+        model: &Model,
+        id: ValueId,
+        packing: Option<Packing>,
+    ) -> Result<Arc<Constant>, RuntimeError> {
+        let value = &model.values[id];
+        let read = || {
+            let data = value.constant.as_ref().expect("only constants are supplied");
+            let action = || format!("read the weight {:?}", value.name);
+            let constant = Constant::read(data, packing).map(Arc::new);
+            constant.map_err(|cause| RuntimeError::System { action: action(), cause })
         };
-        needs.entries.into_iter().zip(names).map(supply).collect()
+        let Some(identity) = identity(value).filter(|_| !model.varying.contains(&id)) else {
+            return read();
+        };
+        if self.copies.len() > 2 * self.swept {
+            self.copies.retain(|_, copies| copies.iter().any(|copy| copy.1.strong_count() > 0));
+            self.swept = self.copies.len();
+        }
+        let copies = self.copies.entry(identity).or_default();
+        copies.retain(|copy| copy.1.strong_count() > 0);
+        if let Some(held) = copies.iter().find(|copy| copy.0 == packing).and_then(|c| c.1.upgrade())
+        {
+            return Ok(held);
+        }
+        let constant = read()?;
+        copies.push((packing, Arc::downgrade(&constant)));
+        Ok(constant)
     }
+}
+
+/// The bytes of some constants, of which each counts once.
+pub(crate) fn total_bytes<'a>(constants: impl Iterator<Item = &'a Arc<Constant>>) -> u64 {
+    let mut seen = HashSet::new();
+    constants.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| it.len() as u64).sum()
 }
 
 fn read_packed(data: &Data, packing: Packing, target: &mut [f32]) -> io::Result<()> {

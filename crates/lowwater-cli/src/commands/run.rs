@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lowwater::deploy::DeployError;
 use lowwater::{Goal, Options};
-use lowwater_onnx::ModelFile;
-use lowwater_runtime::{Executor, RuntimeError, Session, Settings};
+use lowwater_onnx::{Dims, ModelFile, TensorType};
+use lowwater_runtime::{Executor, Footprint, Input, Output, Resizable, RuntimeError, Session, Settings, StepTime};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes};
@@ -36,7 +37,7 @@ pub struct Arguments {
     executor: Executor,
     #[command(flatten)]
     threads: Threads,
-    /// Recompute, if that is needed to keep the arena within this.
+    /// Keep the tensors within this, by recomputing or tiling if that is needed.
     #[arg(long, value_name = "SIZE|N%|min", allow_hyphen_values = true)]
     budget: Option<Goal>,
     /// List the time of each operator.
@@ -52,23 +53,100 @@ fn parse_input(text: &str) -> Result<(String, PathBuf), &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
-    let (path, folder) = (&arguments.model, &arguments.output);
-    require_folder(folder)?;
+    let path = &arguments.model;
+    require_folder(&arguments.output)?;
     let mut answer = Answer::default();
     answer.field("model", path.display().to_string());
-    let Some((mut session, read)) = load(arguments, &mut answer)? else { return Ok(answer) };
+    let file = ModelFile::open(path).map_err(|error| onnx_fault(path, error))?;
+    let arrays = arguments.inputs.iter().map(|(_, file)| npy::read(file));
+    let arrays = arrays.collect::<Result<Vec<_>, _>>()?;
+    let given = arguments.inputs.iter().map(|input| &input.1).chain([path]).cloned();
+    let weight_files = file.weight_files().map_err(|error| onnx_fault(path, error))?;
+    let read: Vec<_> = given.chain(weight_files).collect();
 
+    let dims = arguments.dims.sizes()?;
+    let mut written = Ok(());
+    let mut deliver = |outputs: &[Output], elapsed| {
+        written = write(arguments, outputs, &read, elapsed, &mut answer);
+    };
+    let (error, least_bytes, is_proved) = match execute(arguments, file, dims, arrays, &mut deliver) {
+        Ok(report) => {
+            written?;
+            report.add_to(&mut answer, arguments.profile);
+            return Ok(answer);
+        }
+        Err(RuntimeError::Plan(DeployError::OverBudget(over))) => {
+            let (least_bytes, is_proved) = (over.least.arena_bytes, over.is_proved());
+            (DeployError::OverBudget(over).into(), least_bytes, is_proved)
+        }
+        Err(error @ RuntimeError::OverBudget { least_bytes, .. }) => (error, least_bytes, false),
+        Err(error) => return Err(BadInput::in_file(path, error)),
+    };
+    answer.field("least_bytes", least_bytes);
+    answer.field("proved", is_proved);
+    answer.refusals.push(format!("{}: {error}", path.display()));
+    Ok(answer)
+}
+
+/// A model of one stage has its inputs and outputs in the arena, where they can share bytes.
+fn execute(
+    arguments: &Arguments,
+    file: Arc<ModelFile>,
+    dims: Dims,
+    arrays: Vec<(TensorType, Vec<u8>)>,
+    deliver: &mut dyn FnMut(&[Output], Duration),
+) -> Result<Report, RuntimeError> {
+    let progress = Progress::new("planning");
+    let report = |share| progress.report(share);
+    let limits = lowwater::Limits { progress: Some(&report), ..arguments.threads.limits(None) };
+    let planning = Options::new(arguments.budget.unwrap_or_default()).with_limits(limits);
+    let (executor, threads) = (arguments.executor, arguments.threads.most);
+    let mut settings = Settings { executor, threads, planning, onnxruntime: None };
+
+    let names = || arguments.inputs.iter().map(|input| input.0.as_str());
+    let mut staged = Resizable::new(file, dims, &settings)?;
+    if let Some(model) = staged.fixed_model(&Vec::from_iter(names().zip(arrays.iter().map(|it| &it.0))))? {
+        drop(staged);
+        let mut session = Session::new(model, &settings)?;
+        drop(progress);
+        for (name, (ty, bytes)) in names().zip(arrays) {
+            session.set_input(name, &ty, &bytes)?;
+        }
+        let started = Instant::now();
+        let outputs: Vec<_> = session.run()?.collect();
+        deliver(&outputs, started.elapsed());
+        return Ok(Report::new(session.footprint(), session.repeats(), session.profile()));
+    }
+    // Each stage would start the display again.
+    settings.planning.limits.progress = None;
+    if arguments.budget.is_none() {
+        settings.planning.limits = settings.planning.limits.scaled(Resizable::HURRIED_EFFORT);
+    }
+    let inputs = names().zip(&arrays).map(|(name, (ty, bytes))| Input { name, ty, bytes });
     let started = Instant::now();
-    let outputs: Vec<_> = session.run().map_err(|error| BadInput::in_file(path, error))?.collect();
-    let elapsed = started.elapsed();
+    let results = staged.run(&Vec::from_iter(inputs), &settings)?;
+    let outputs = staged.signature().outputs.iter().zip(&results);
+    let outputs = outputs.map(|(port, it)| Output { name: &port.name, ty: &it.ty, bytes: &it.bytes });
+    deliver(&Vec::from_iter(outputs), started.elapsed());
+    let footprint = staged.footprint().expect("it has run");
+    Ok(Report::new(footprint, staged.repeats(), staged.profile()))
+}
 
+fn write(
+    arguments: &Arguments,
+    outputs: &[Output],
+    read: &[PathBuf],
+    elapsed: Duration,
+    answer: &mut Answer,
+) -> Result<(), BadInput> {
+    let (path, folder) = (&arguments.model, &arguments.output);
     let paths = file_names(outputs.iter().map(|output| output.name), folder);
     let headers = outputs.iter().zip(&paths).map(|(output, path)| {
         npy::header(output.ty).map_err(|error| BadInput::in_file(path, error))
     });
     let headers = headers.collect::<Result<Vec<_>, _>>()?;
     std::fs::create_dir_all(folder).map_err(|error| BadInput::in_file(folder, error))?;
-    let files = paths.iter().map(|path| OutputFile::reserve(path, &read));
+    let files = paths.iter().map(|path| OutputFile::reserve(path, read));
     OutputFile::write_all(&files.collect::<Result<Vec<_>, _>>()?, |index, file| {
         file.write_all(&headers[index]).and_then(|()| file.write_all(outputs[index].bytes))
     })?;
@@ -82,52 +160,7 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     }
     answer.field("outputs", listed);
     answer.field("seconds", elapsed.as_secs_f64());
-    describe(&mut answer, &session);
-    if arguments.profile {
-        profile(&mut answer, &session);
-    }
-    Ok(answer)
-}
-
-/// A session with its inputs set, and the files that it has read, or nothing if the budget is refused.
-fn load(
-    arguments: &Arguments,
-    answer: &mut Answer,
-) -> Result<Option<(Session, Vec<PathBuf>)>, BadInput> {
-    let path = &arguments.model;
-    let refuse = |error| onnx_fault(path, error);
-    let file = ModelFile::open(path).map_err(refuse)?;
-    let signature = file.signature().map_err(refuse)?;
-    let inputs = arguments.inputs.iter().map(|(name, file)| Ok((name.as_str(), npy::read(file)?)));
-    let inputs = inputs.collect::<Result<Vec<_>, BadInput>>()?;
-    let shapes: Vec<_> = inputs.iter().map(|(name, (ty, _))| (*name, &ty.shape[..])).collect();
-    let dims = signature.bind(&shapes, arguments.dims.sizes()?);
-    let model =
-        file.model(&dims.map_err(|error| BadInput::in_file(path, error))?).map_err(refuse)?;
-
-    let given = arguments.inputs.iter().map(|input| &input.1).chain([path]);
-    let read = given.cloned().chain(model.weight_files()).collect();
-
-    let progress = Progress::new("planning");
-    let report = |share| progress.report(share);
-    let limits = lowwater::Limits { progress: Some(&report), ..arguments.threads.limits(None) };
-    let planning = Options::new(arguments.budget.unwrap_or_default()).with_limits(limits);
-    let (executor, threads) = (arguments.executor, arguments.threads.most);
-    let settings = Settings { executor, threads, planning, onnxruntime: None };
-    let mut session = match Session::new(model, &settings) {
-        Ok(session) => session,
-        Err(RuntimeError::Plan(DeployError::OverBudget(over))) => {
-            answer.field("least_bytes", over.least.arena_bytes);
-            answer.field("proved", over.is_proved());
-            answer.refusals.push(format!("{}: {}", path.display(), DeployError::OverBudget(over)));
-            return Ok(None);
-        }
-        Err(error) => return Err(BadInput::in_file(path, error)),
-    };
-    for (name, (ty, bytes)) in inputs {
-        session.set_input(name, &ty, &bytes).map_err(|error| BadInput::in_file(path, error))?;
-    }
-    Ok(Some((session, read)))
+    Ok(())
 }
 
 /// A name from the model must not lead out of the folder, or share a file with another.
@@ -151,33 +184,46 @@ fn milliseconds(time: Duration) -> String {
     format!("{:.3} ms", time.as_secs_f64() * 1e3)
 }
 
-fn describe(answer: &mut Answer, session: &Session) {
-    let footprint = session.footprint();
-    let steps = session.profile().count();
-    let segments = session.profile().filter(|step| step.backend != "native").count();
-    answer.row("weights", bytes(footprint.weight_bytes));
-    answer.row("arena", bytes(footprint.arena_bytes));
-    answer.row("steps", format!("{steps}, of which {} are repeats", session.repeats()));
-    if segments > 0 {
-        let held = footprint.onnxruntime_bytes.map_or("an unknown amount".into(), bytes);
-        answer
-            .row("fallback", format!("{segments} in ONNX Runtime, whose own tensors took {held}"));
-    }
-    answer.field("weight_bytes", footprint.weight_bytes);
-    answer.field("arena_bytes", footprint.arena_bytes);
-    answer.field("steps", steps);
-    answer.field("repeats", session.repeats());
-    answer.field("onnxruntime_segments", segments);
-    answer.field("onnxruntime_bytes", footprint.onnxruntime_bytes);
+/// What a run took.
+struct Report {
+    footprint: Footprint,
+    repeats: usize,
+    segments: usize,
+    /// A line and a record for each.
+    steps: Vec<(String, Value)>,
 }
 
-fn profile(answer: &mut Answer, session: &Session) {
-    let mut steps = Vec::<Value>::new();
-    for step in session.profile() {
-        let (name, kind, backend, time) = (step.name, step.kind, step.backend, step.time);
-        answer.lines.push(format!("{:>13}  {backend:<12}{kind:<20}{name}", milliseconds(time)));
-        let seconds = time.as_secs_f64();
-        steps.push(json!({"name": name, "kind": kind, "backend": backend, "seconds": seconds}));
+impl Report {
+    fn new<'a>(footprint: Footprint, repeats: usize, profile: impl Iterator<Item = StepTime<'a>>) -> Self {
+        let mut report = Self { footprint, repeats, segments: 0, steps: Vec::new() };
+        for StepTime { name, kind, backend, time } in profile {
+            let line = format!("{:>13}  {backend:<12}{kind:<20}{name}", milliseconds(time));
+            let seconds = time.as_secs_f64();
+            let record = json!({"name": name, "kind": kind, "backend": backend, "seconds": seconds});
+            report.steps.push((line, record));
+            report.segments += usize::from(backend != "native");
+        }
+        report
     }
-    answer.field("profile", steps);
+
+    fn add_to(self, answer: &mut Answer, lists_steps: bool) {
+        let Self { footprint, repeats, segments, steps } = self;
+        answer.row("weights", bytes(footprint.weight_bytes));
+        answer.row("arena", bytes(footprint.arena_bytes));
+        answer.row("steps", format!("{}, of which {repeats} are repeats", steps.len()));
+        if let Some(held) = footprint.onnxruntime_bytes.map(bytes) {
+            answer.row("fallback", format!("{segments} in ONNX Runtime, whose own tensors took {held}"));
+        }
+        answer.field("weight_bytes", footprint.weight_bytes);
+        answer.field("arena_bytes", footprint.arena_bytes);
+        answer.field("steps", steps.len());
+        answer.field("repeats", repeats);
+        answer.field("onnxruntime_segments", segments);
+        answer.field("onnxruntime_bytes", footprint.onnxruntime_bytes);
+        if lists_steps {
+            let (lines, records): (Vec<_>, Vec<_>) = steps.into_iter().unzip();
+            answer.lines.extend(lines);
+            answer.field("profile", records);
+        }
+    }
 }

@@ -24,7 +24,18 @@ fn pick(
 ) -> Option<Vec<Number>> {
     let (numbers, sizes) = (call.numbers(position).ok()?, &call.input(position).ok()?.ty.shape);
     let flat = |at: &[usize]| (0..sizes.len()).fold(0, |sum, a| sum * sizes[a] + source(at, a));
-    coordinates(shape).map(|at| numbers.get(flat(&at)).copied()).collect()
+    let mut at = vec![0; shape.len()];
+    let next = |_| {
+        let number = numbers.get(flat(&at)).copied();
+        for (coordinate, &size) in at.iter_mut().zip(shape).rev() {
+            *coordinate = if *coordinate + 1 == size { 0 } else { *coordinate + 1 };
+            if *coordinate != 0 {
+                break;
+            }
+        }
+        number
+    };
+    (0..shape.iter().product()).map(next).collect()
 }
 
 /// Broadcasts an input to `shape`.

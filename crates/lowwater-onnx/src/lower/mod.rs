@@ -183,8 +183,5 @@ impl<'m> Builder<'m> {
 
 /// Whether a second run gives the same result. Of an unknown operator we cannot say.
 fn is_repeatable(node: &Node) -> bool {
-    let name = node.standard_type();
-    let is_random =
-        name.starts_with("Random") || matches!(name, "Bernoulli" | "Multinomial" | "Dropout");
-    !name.is_empty() && !is_random && node.bodies.is_empty()
+    !matches!(node.standard_type(), "" | "Dropout") && !node.is_random() && node.bodies.is_empty()
 }

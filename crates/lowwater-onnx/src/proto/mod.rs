@@ -6,9 +6,10 @@ mod metadata;
 mod tensor;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
-use crate::{OnnxError, Tensor};
+use crate::{AttributeValue, OnnxError, Tensor};
 pub(crate) use attribute::{AttributeProto, Setting};
 pub(crate) use declared::{Declared, Dimension};
 pub use metadata::Metadata;
@@ -23,6 +24,24 @@ pub(crate) struct ModelProto<'a> {
     pub graph: GraphProto<'a>,
     pub opsets: Opsets,
     pub functions: Vec<FunctionProto<'a>>,
+}
+
+impl ModelProto<'_> {
+    pub fn weight_files(&self) -> BTreeSet<PathBuf> {
+        let mut graphs: Vec<_> = self.functions.iter().map(|it| &it.body).chain([&self.graph]).collect();
+        let mut tensors = Vec::new();
+        while let Some(graph) = graphs.pop() {
+            tensors.extend(graph.initializers.iter().map(|(_, tensor)| tensor));
+            for attribute in graph.nodes.iter().flat_map(|node| &node.attributes) {
+                match &attribute.setting {
+                    Setting::Graph(inner, _) => graphs.push(inner),
+                    Setting::Value(AttributeValue::Tensor(tensor)) => tensors.push(tensor),
+                    _ => {}
+                }
+            }
+        }
+        tensors.iter().filter_map(|tensor| tensor.data.weight_file()).collect()
+    }
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::path::{Component, Path};
 
 use super::Span;
 use super::wire::Field;
+use crate::types::STRING;
 use crate::{Data, ElementType, OnnxError, Tensor, TensorType};
 
 /// The fields that may hold a tensor's elements.
@@ -32,7 +33,8 @@ pub(super) fn dense(mut span: Span<'_>) -> Result<(&str, Tensor), OnnxError> {
     }
     let place = || format!("tensor {name:?}");
     let invalid = |cause| OnnxError::invalid(place(), cause);
-    let element = ElementType::from_code(code).map_err(|e| OnnxError::unsupported(place(), e))?;
+    let refuse = if code == STRING { OnnxError::shapeless } else { OnnxError::unsupported };
+    let element = ElementType::from_code(code).map_err(|cause| refuse(place(), cause))?;
     let ty = TensorType::checked(element, &shape).map_err(invalid)?;
     let data = match stored.little_endian.as_slice() {
         _ if stored.is_external => external(&span, &stored.external, &ty).map_err(invalid)?,

@@ -8,6 +8,9 @@ use crate::{Data, Folder, ModelFile, OnnxError};
 /// The deepest nesting of messages. Each level of subgraphs takes three.
 const MAX_DEPTH: usize = 100;
 
+/// Shapes and axes are read at every new size, which should take no system call.
+const MAX_COPIED_BYTES: usize = 256;
+
 /// A file's bytes, and where they came from.
 pub(crate) struct Source<'a> {
     pub bytes: &'a [u8],
@@ -45,6 +48,9 @@ impl<'a> Span<'a> {
     }
 
     pub fn data(&self) -> Data {
+        if self.range.len() <= MAX_COPIED_BYTES {
+            return Data::Memory(self.bytes().into());
+        }
         let (offset, len) = (self.range.start as u64, self.range.len());
         Data::Embedded { file: self.source.file.clone(), offset, len }
     }

@@ -6,22 +6,26 @@ use crate::proto::{GraphProto, Setting};
 use crate::{Body, Node, OnnxError, TensorType};
 
 impl<'p> Resolver<'p> {
-    /// The branch that an `If` always takes, as when it tests a shape.
+    /// The branch that an `If` takes, if a runner can tell or it always does.
     pub(super) fn decided_branch(
-        &self,
-        node: &Node,
+        &mut self,
+        node: &mut Node,
         settings: &[(&'p str, &'p Setting<'p>)],
-    ) -> Option<&'p GraphProto<'p>> {
-        if node.standard_type() != "If" {
-            return None;
-        }
+    ) -> Result<Option<&'p GraphProto<'p>>, OnnxError> {
+        let Some(id) = node.input(0).filter(|_| node.standard_type() == "If") else {
+            return Ok(None);
+        };
+        let id = self.compute(id)?;
+        node.inputs[0] = Some(id);
+        self.decide(id, true);
         let call = Call::new(node, 0, &self.model.values, &self.known);
-        let condition = call.scalar(0).ok().filter(|_| !call.needed_weight_file())?;
+        let is_lasting = |_: &_| self.staging.is_some() || !call.needed_weight_file();
+        let Some(condition) = call.scalar(0).ok().filter(is_lasting) else { return Ok(None) };
         let taken = if condition.int() != 0 { "then_branch" } else { "else_branch" };
-        match settings.iter().find(|(name, _)| *name == taken)?.1 {
-            Setting::Graph(graph, _) => Some(graph),
+        Ok(match settings.iter().find(|(name, _)| *name == taken) {
+            Some((_, Setting::Graph(graph, _))) => Some(graph),
             _ => None,
-        }
+        })
     }
 
     pub(super) fn add_bodies(
@@ -36,6 +40,10 @@ impl<'p> Resolver<'p> {
                 if node.captured.iter().all(|(other, _)| other != name) {
                     node.captured.push((name.into(), scope.find(name, &node)?.tensor(&node)?));
                 }
+            }
+            // A runner takes the subgraph as the file has it.
+            if self.staging.is_some() {
+                continue;
             }
             let mut inner = scope.inner(graph, node);
             let mut inputs = Vec::new();

@@ -85,16 +85,10 @@ pub(crate) fn axis_name(tensor: &str, axis: usize) -> String {
     format!("{tensor}[{axis}]")
 }
 
-/// Exporters give these names to dimensions that have nothing to do with each other.
-pub(crate) fn is_placeholder(name: &str) -> bool {
-    matches!(name, "None" | "unk")
-}
-
-/// The name by which a placeholder may have a size apart from its namesakes.
+/// The name by which a dimension may have a size apart from its namesakes.
 fn own_name(declared: &Declared, axis: usize) -> Option<String> {
     let dimension = declared.shape.as_ref()?.get(axis)?;
-    matches!(dimension, Dimension::Named(name) if is_placeholder(name))
-        .then(|| axis_name(declared.name, axis))
+    matches!(dimension, Dimension::Named(_)).then(|| axis_name(declared.name, axis))
 }
 
 pub(super) fn open_names(declared: &Declared) -> impl Iterator<Item = String> {

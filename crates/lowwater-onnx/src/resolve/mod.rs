@@ -1,13 +1,13 @@
 //! Walks the file's graph in order, giving each value a type and each name a value.
 
 mod control;
-mod deciding;
 mod declared;
 mod growth;
 mod names;
 mod order;
 mod scope;
 mod sequence;
+mod staging;
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,13 +15,14 @@ use crate::fold::{self, Known, MAX_FOLDED_BYTES, MAX_FOLDED_ELEMENTS};
 use crate::infer::{self, Call, Gap};
 use crate::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, Setting};
 use crate::{
-    Attribute, AttributeValue, Data, Dims, Model, Node, OnnxError, Reading, TensorType, Value,
-    ValueId,
+    Attribute, AttributeValue, Data, Dims, Model, Node, OnnxError, Runner, TensorType, Trace,
+    Value, ValueId,
 };
-pub(crate) use declared::{axis_name, is_placeholder, size_or_name};
+pub(crate) use declared::{axis_name, size_or_name};
 use growth::{ENTRY_BYTES, Growth};
 use names::Names;
 use scope::{Binding, Label, Scope};
+use staging::Staging;
 
 /// The deepest nesting of function calls and subgraphs.
 const MAX_DEPTH: usize = 48;
@@ -29,59 +30,33 @@ const MAX_DEPTH: usize = 48;
 /// The newest standard operator set that we know. A later one may give an operator a new meaning.
 const LAST_OPSET: i64 = 29;
 
-pub(crate) fn model(
-    proto: &ModelProto,
-    dims: &Dims,
-    reading: &Reading,
-) -> Result<Model, OnnxError> {
-    let graph = &proto.graph;
-    let mut resolver = Resolver {
-        input_dims: graph.inputs.iter().flat_map(declared::open_names).collect(),
-        bounded: HashSet::new(),
-        functions: proto.functions.iter().map(|f| ((f.domain, f.name, f.overload), f)).collect(),
-        dims,
-        reading,
-        model: Model { opsets: proto.opsets.clone(), ..Model::default() },
-        known: Known::default(),
-        value_names: Names::default(),
-        node_names: Names::default(),
-        growth: Growth::default(),
-        folded_bytes: 0,
-    };
+pub(crate) fn model(proto: &ModelProto, dims: &Dims) -> Result<Model, OnnxError> {
     declared::refuse_unused_dims(proto, dims)?;
-    let arguments = HashMap::new();
-    let mut scope = Scope::new(graph, None, &proto.opsets, &arguments, String::new(), 0);
-    let initialized: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
-    let is_supplied =
-        |name: &str| !initialized.contains(&name) || reading.overridden.contains(name);
-    let inputs: Vec<_> = graph.inputs.iter().filter(|input| is_supplied(input.name)).collect();
-    for (input, ty) in inputs.iter().zip(declared::input_types(&inputs, dims)?) {
-        if let Some(given) = reading.fixed.get(input.name) {
-            if given.ty != ty || given.data.byte_count() != ty.bytes() {
-                let cause = format!("is {}, but the model takes {ty}", given.ty);
-                return Err(OnnxError::invalid(format!("input {:?}", input.name), cause));
-            }
-            resolver.define(&mut scope, input.name, ty, Some(given.data.clone()))?;
-            continue;
-        }
-        let id = resolver.define(&mut scope, input.name, ty, None)?;
-        resolver.model.inputs.push(id);
-    }
-    for (output, binding) in graph.outputs.iter().zip(resolver.walk(graph, &mut scope)?) {
-        let id = binding.tensor(format_args!("output {:?}", output.name))?;
-        resolver.model.outputs.push((output.name.into(), id));
-    }
-    if graph.outputs.is_empty() {
-        return Err(OnnxError::invalid("the graph", "has no outputs"));
-    }
-    Ok(resolver.model)
+    let initialized: HashSet<_> = proto.graph.initializers.iter().map(|(name, _)| name).collect();
+    let inputs = proto.graph.inputs.iter().filter(|input| !initialized.contains(&input.name));
+    let inputs: Vec<_> = inputs.collect();
+    let types = declared::input_types(&inputs, dims)?;
+    let inputs: Vec<_> = inputs.iter().map(|input| input.name).zip(&types).collect();
+    Ok(Resolver::read(proto, dims, &inputs, None)?.model)
+}
+
+pub(crate) fn trace<'p>(
+    proto: &'p ModelProto,
+    dims: &'p Dims,
+    inputs: &[(&'p str, &TensorType)],
+    runner: &'p mut dyn Runner,
+) -> Result<Trace, OnnxError> {
+    declared::refuse_unused_dims(proto, dims)?;
+    let resolver = Resolver::read(proto, dims, inputs, Some(Staging::new(runner)))?;
+    Ok(resolver.staging.expect("it was just given").finish(resolver.model))
 }
 
 struct Resolver<'p> {
     /// By domain, name and overload.
     functions: HashMap<(&'p str, &'p str, &'p str), &'p FunctionProto<'p>>,
     dims: &'p Dims,
-    reading: &'p Reading<'p>,
+    /// Without it nothing is computed, and declared shapes serve where inference fails.
+    staging: Option<Staging<'p>>,
     /// The dimensions that the caller sets. A size for any other is only the most that can occur.
     input_dims: HashSet<String>,
     /// Values whose shape or elements may depend on such a size, and so differ between runs.
@@ -95,6 +70,42 @@ struct Resolver<'p> {
 }
 
 impl<'p> Resolver<'p> {
+    fn read(
+        proto: &'p ModelProto,
+        dims: &'p Dims,
+        inputs: &[(&'p str, &TensorType)],
+        staging: Option<Staging<'p>>,
+    ) -> Result<Self, OnnxError> {
+        let (graph, functions) = (&proto.graph, proto.functions.iter());
+        let mut resolver = Self {
+            input_dims: graph.inputs.iter().flat_map(declared::open_names).collect(),
+            bounded: HashSet::new(),
+            functions: functions.map(|f| ((f.domain, f.name, f.overload), f)).collect(),
+            dims,
+            staging,
+            model: Model { opsets: proto.opsets.clone(), ..Model::default() },
+            known: Known::default(),
+            value_names: Names::default(),
+            node_names: Names::default(),
+            growth: Growth::default(),
+            folded_bytes: 0,
+        };
+        let arguments = HashMap::new();
+        let mut scope = Scope::new(graph, None, &proto.opsets, &arguments, String::new(), 0);
+        for &(name, ty) in inputs {
+            let id = resolver.define(&mut scope, name, ty.clone(), None)?;
+            resolver.model.inputs.push(id);
+        }
+        for (output, binding) in graph.outputs.iter().zip(resolver.walk(graph, &mut scope)?) {
+            let id = binding.tensor(format_args!("output {:?}", output.name))?;
+            resolver.model.outputs.push((output.name.into(), id));
+        }
+        if graph.outputs.is_empty() {
+            return Err(OnnxError::invalid("the graph", "has no outputs"));
+        }
+        Ok(resolver)
+    }
+
     fn add_value(&mut self, name: String, ty: TensorType, constant: Option<Data>) -> ValueId {
         self.model.values.push(Value { name: self.value_names.claim(name), ty, constant })
     }
@@ -125,12 +136,22 @@ impl<'p> Resolver<'p> {
         }
         let listed = graph.inputs.len() + graph.outputs.len() + graph.value_info.len();
         self.growth.add_bytes(ENTRY_BYTES * listed)?;
-        for (name, tensor) in &graph.initializers {
-            if scope.depth == 0 && self.reading.overridden.contains(*name) {
-                continue;
-            }
+        let supplied = self.model.inputs.iter().filter(|_| scope.depth == 0);
+        let supplied: HashSet<_> = supplied.map(|&id| self.model.values[id].name.clone()).collect();
+        for (name, tensor) in graph.initializers.iter().filter(|it| !supplied.contains(it.0)) {
             self.growth.add_bytes(ENTRY_BYTES + scope.prefix.len() + name.len())?;
             self.define(scope, name, tensor.ty.clone(), Some(tensor.data.clone()))?;
+        }
+        let counts = self.staging.as_ref().map(|_| staging::read_counts(graph)).unwrap_or_default();
+        let results = graph.outputs.iter().map(|output| output.name);
+        let model_outputs: HashSet<_> = results.clone().filter(|_| scope.depth == 0).collect();
+        let expect = |staging: &mut Staging, name, scope: &Scope| {
+            if let Some((binding, &reads)) = scope.own(name).zip(counts.get(name)) {
+                staging.expect(binding, reads, model_outputs.contains(name));
+            }
+        };
+        if let Some(staging) = &mut self.staging {
+            counts.keys().for_each(|name| expect(staging, name, scope));
         }
         for index in order::sorted(&graph.nodes)? {
             let proto = &graph.nodes[index];
@@ -138,6 +159,13 @@ impl<'p> Resolver<'p> {
             for (name, binding) in proto.outputs.iter().zip(results) {
                 scope.bind(name, binding)?;
             }
+            if let Some(staging) = &mut self.staging {
+                proto.outputs.iter().for_each(|name| expect(staging, name, scope));
+                staging.count_off(staging::names_read(proto), scope);
+            }
+        }
+        if let Some(staging) = &mut self.staging {
+            staging.count_off(results, scope);
         }
         graph.outputs.iter().map(|output| scope.find(output.name, "the graph's output")).collect()
     }
@@ -171,7 +199,7 @@ impl<'p> Resolver<'p> {
             let is_given = !matches!(input, Binding::Omitted);
             node.inputs.push(is_given.then(|| input.tensor(&node)).transpose()?);
         }
-        if let Some(branch) = self.decided_branch(&node, &settings) {
+        if let Some(branch) = self.decided_branch(&mut node, &settings)? {
             return self.walk(branch, &mut scope.inner(branch, &node));
         }
         self.add_bodies(&mut node, &settings, scope)?;
@@ -240,33 +268,12 @@ impl<'p> Resolver<'p> {
         self.walk(body, &mut scope)
     }
 
-    /// The last resort for the outputs of an operator from another domain.
-    fn ask_runtime(
-        &self,
-        node: &Node,
-        labels: &[Label],
-        mut refusal: OnnxError,
-    ) -> Result<Vec<Option<TensorType>>, OnnxError> {
-        let Some(infer) = self.reading.inference.filter(|_| !node.domain.is_empty()) else {
-            return Err(refusal);
-        };
-        let used: Vec<_> = labels.iter().map(|label| label.name.is_some()).collect();
-        match infer(&self.model, node, &used) {
-            Ok(types) => {
-                let mut types = types.into_iter();
-                Ok(used.iter().map(|&is_used| if is_used { types.next() } else { None }).collect())
-            }
-            Err(reason) => {
-                if let OnnxError::Unsupported { cause, .. } = &mut refusal {
-                    *cause = format!("{cause}; {reason}");
-                }
-                Err(refusal)
-            }
-        }
-    }
-
     /// Types the outputs of `node`, and either folds it or appends it to the model.
     fn add_node(&mut self, mut node: Node, labels: &[Label]) -> Result<Vec<Binding>, OnnxError> {
+        let is_staged = self.staging.is_some();
+        if is_staged && (node.has_subgraph() || !self.settle(&mut node, labels.len())?) {
+            return self.add_unsized(node, labels);
+        }
         let call = Call::new(&node, labels.len(), &self.model.values, &self.known);
         let results = node.bodies.iter().flat_map(|body| body.outputs.iter().copied());
         let mut is_bounded = node.reads().chain(results).any(|id| self.bounded.contains(&id));
@@ -276,27 +283,18 @@ impl<'p> Resolver<'p> {
             Ok(types) => types.into_iter().map(Some).collect(),
             Err(Gap::Invalid(cause)) => return Err(OnnxError::invalid(&node, cause)),
             Err(Gap::Unknown(why)) => {
-                match declared::output_types(&node, labels, self.dims, &why) {
-                    Ok(types) => {
-                        let mut names =
-                            labels.iter().flat_map(|l| l.declared).flat_map(declared::open_names);
-                        is_bounded |= names.any(|name| !self.input_dims.contains(&name));
-                        types
-                    }
-                    Err(refusal) => {
-                        let condition = node.input(0).filter(|_| node.standard_type() == "If");
-                        if let Some(needed) = condition.or(call.missing.get().copied()) {
-                            self.report_deciding_inputs(needed);
-                        }
-                        self.ask_runtime(&node, labels, refusal)?
-                    }
-                }
+                let mut names =
+                    labels.iter().flat_map(|l| l.declared).flat_map(declared::open_names);
+                is_bounded |= names.any(|name| !self.input_dims.contains(&name));
+                declared::output_types(&node, labels, self.dims, &why)?
             }
         };
-        let may_fold = self.folded_bytes < MAX_FOLDED_BYTES;
+        // A stage keeps no tensor for its shape alone.
+        let is_measuring = is_staged && matches!(node.standard_type(), "Shape" | "Size");
+        let may_fold = self.folded_bytes < MAX_FOLDED_BYTES || is_measuring;
         let folded = may_fold.then(|| fold::outputs(&call, &types)).flatten();
-        let is_constant = folded.is_some() && !is_bounded && !call.needed_weight_file();
-        let read_failure = call.read_failure.into_inner();
+        let is_constant = folded.is_some() && (is_staged || !is_bounded && !call.needed_weight_file());
+        let read_failure = call.read_failure.into_inner().filter(|_| !is_staged);
         let sizes = folded.iter().flatten().map(Data::byte_count);
         // Anything larger is a weight under another name.
         self.folded_bytes += sizes.filter(|&bytes| bytes <= 8 * MAX_FOLDED_ELEMENTS).sum::<usize>();
@@ -314,8 +312,10 @@ impl<'p> Resolver<'p> {
         }
         let results = node.outputs.iter().map(|id| id.map_or(Binding::Omitted, Binding::Tensor));
         let results = results.collect();
-        if !is_constant {
-            self.model.nodes.push(node);
+        match &mut self.staging {
+            Some(staging) => staging.add(&mut self.model, node, is_constant),
+            None if is_constant => {}
+            None => self.model.nodes.push(node),
         }
         Ok(results)
     }

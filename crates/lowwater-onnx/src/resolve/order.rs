@@ -43,7 +43,7 @@ pub(super) fn sorted(nodes: &[NodeProto]) -> Result<Vec<usize>, OnnxError> {
     }
 }
 
-fn needs<'p>(node: &NodeProto<'p>) -> Vec<&'p str> {
+pub(super) fn needs<'p>(node: &NodeProto<'p>) -> Vec<&'p str> {
     let mut names = node.inputs.clone();
     for attribute in &node.attributes {
         if let Setting::Graph(graph, _) = &attribute.setting {

@@ -16,12 +16,18 @@ pub(super) enum Binding {
 }
 
 impl Binding {
+    pub fn values(&self) -> &[ValueId] {
+        match self {
+            Self::Tensor(id) => std::slice::from_ref(id),
+            Self::Sequence(ids) => ids,
+            Self::Omitted => &[],
+        }
+    }
+
     pub fn tensor(&self, place: impl ToString) -> Result<ValueId, OnnxError> {
         match self {
             Self::Tensor(id) => Ok(*id),
-            Self::Sequence(_) => {
-                Err(OnnxError::unsupported(place, "a sequence cannot be used here"))
-            }
+            Self::Sequence(_) => Err(OnnxError::shapeless(place, "a sequence cannot be used here")),
             Self::Omitted => Err(OnnxError::invalid(place, "a tensor that it needs is omitted")),
         }
     }
@@ -58,6 +64,11 @@ impl<'s, 'p> Scope<'s, 'p> {
     pub fn inner(&'s self, graph: &'p GraphProto<'p>, node: &Node) -> Self {
         let prefix = format!("{}/", node.name);
         Self::new(graph, Some(self), self.opsets, self.arguments, prefix, self.depth + 1)
+    }
+
+    /// What `name` stands for, unless only an outer scope binds it.
+    pub fn own(&self, name: &str) -> Option<&Binding> {
+        self.bindings.get(name)
     }
 
     pub fn find(&self, name: &str, place: impl ToString) -> Result<Binding, OnnxError> {

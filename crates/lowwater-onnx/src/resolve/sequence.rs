@@ -49,7 +49,7 @@ impl Resolver<'_> {
 
     /// An index below `limit`. Negative ones count from `length`, and the default is the highest.
     fn position(
-        &self,
+        &mut self,
         node: &Node,
         given: Option<ValueId>,
         length: usize,
@@ -64,7 +64,9 @@ impl Resolver<'_> {
         at.ok().filter(|&at| at < limit).ok_or_else(|| OnnxError::invalid(node, outside()))
     }
 
-    fn fixed_integers(&self, node: &Node, id: ValueId) -> Result<Vec<i128>, OnnxError> {
+    fn fixed_integers(&mut self, node: &Node, id: ValueId) -> Result<Vec<i128>, OnnxError> {
+        let id = self.compute(id)?;
+        self.decide(id, true);
         let reader = Node { inputs: vec![Some(id)], ..Node::default() };
         let values = Call::new(&reader, 0, &self.model.values, &self.known).ints(0);
         values.map_err(|(Gap::Invalid(why) | Gap::Unknown(why))| OnnxError::unsupported(node, why))
@@ -77,6 +79,7 @@ impl Resolver<'_> {
         sizes: Option<ValueId>,
     ) -> Result<Vec<ValueId>, OnnxError> {
         let invalid = |cause| OnnxError::invalid(node, cause);
+        self.decide(whole, false);
         let shape = &self.model.values[whole].ty.shape;
         let axis = node.int("axis").map_err(invalid)?.unwrap_or(0);
         let length = shape[axis_index(axis.into(), shape.len()).map_err(invalid)?] as i128;
@@ -183,7 +186,7 @@ impl Resolver<'_> {
 fn refuse_long(node: &Node, length: usize) -> Result<(), OnnxError> {
     if length > MAX_LENGTH {
         let cause = format!("a sequence is longer than the limit of {MAX_LENGTH}");
-        return Err(OnnxError::unsupported(node, cause));
+        return Err(OnnxError::shapeless(node, cause));
     }
     Ok(())
 }

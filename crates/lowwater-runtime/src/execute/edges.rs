@@ -1,11 +1,10 @@
 //! Orders every two steps of which one writes bytes that the other uses. That covers the flow of
 //! data and the reuse of memory alike, so any order that keeps these edges gives the same result.
 
-use std::ops::Range;
-
+use crate::memory::Span;
 use crate::program::Step;
 
-/// A stretch of the arena that every tensor either covers or misses.
+/// A stretch of a block that every tensor either covers or misses.
 #[derive(Clone, Default)]
 struct Cell {
     writer: Option<usize>,
@@ -22,12 +21,13 @@ pub(super) struct Edges {
 
 impl Edges {
     pub fn new(steps: &[Step]) -> Self {
-        let ranges = steps.iter().flat_map(|step| step.places.reads().chain(step.places.writes()));
-        let mut borders: Vec<_> = ranges.flat_map(|range| [range.start, range.end]).collect();
+        let ends = |span: &Span| [span.range.start, span.range.end].map(|at| (span.block, at));
+        let spans = steps.iter().flat_map(|step| step.places.reads().chain(step.places.writes()));
+        let mut borders: Vec<_> = spans.flat_map(ends).collect();
         borders.sort_unstable();
         borders.dedup();
         let cell_at = |byte| borders.partition_point(|&border| border < byte);
-        let covered = |range: &Range<usize>| cell_at(range.start)..cell_at(range.end);
+        let covered = |span: &Span| cell_at(ends(span)[0])..cell_at(ends(span)[1]);
 
         let mut cells = vec![Cell::default(); borders.len()];
         let mut edges = Self { successors: vec![Vec::new(); steps.len()], waits: Vec::new() };

@@ -79,10 +79,9 @@ impl Engine {
     pub fn run(
         &mut self,
         program: &Program,
-        arena: &mut [u8],
+        memory: &Memory,
         workers: &Workers,
     ) -> Result<(), RuntimeError> {
-        let memory = &Memory::new(arena, &program.constants);
         if self.executor == Executor::Linear {
             // SAFETY: one step runs at a time.
             let run = |step| unsafe { self.run_step(program, memory, workers, step) };
@@ -152,11 +151,15 @@ impl Engine {
         index: usize,
     ) -> Result<(), RuntimeError> {
         let (step, started) = (&program.steps[index], Instant::now());
-        let operator = &program.operators[step.operator];
+        let operator = &program.lowered.operators[step.operator];
         // SAFETY: by this function's contract, and since a kernel keeps no operand.
         let mut operands = unsafe { memory.operands(&step.places) };
         let result = (operator.kernel.run)(&mut operands, workers);
         self.nanoseconds[index].store(started.elapsed().as_nanos() as u64, Relaxed);
-        result.map_err(|cause| RuntimeError::Failed { node: operator.name.clone(), cause })
+        let node = || program.lowered.model.nodes[step.operator].name.clone();
+        if memory.allowance.is_exceeded() && operator.is_guest {
+            return Err(RuntimeError::over_allowance(node(), memory.allowance));
+        }
+        result.map_err(|cause| RuntimeError::Failed { node: node(), cause })
     }
 }

@@ -58,8 +58,12 @@ pub(super) fn name(id: ValueId) -> String {
     format!("lowwater#{}", id.index())
 }
 
-pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
-    let mut defined: HashSet<_> = body.inputs.iter().chain(&body.outputs).copied().collect();
+/// Gives the bytes that stand for a constant or a subgraph.
+pub(super) type Read<'a> = &'a dyn Fn(&Data) -> Result<Vec<u8>, String>;
+
+pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, String> {
+    let written = body.nodes.iter().flat_map(|node| node.outputs.iter().flatten());
+    let mut defined: HashSet<_> = body.inputs.iter().chain(written).copied().collect();
     let (mut opsets, mut own_opsets) = (model.opsets.clone(), BTreeMap::new());
     let (mut graph, mut aliases) = (new().bytes(2, "segment"), HashSet::new());
     for node in &body.nodes {
@@ -69,58 +73,37 @@ pub(super) fn model(model: &Model, body: &Body) -> Result<Vec<u8>, String> {
         for id in node.reads().filter(|&id| defined.insert(id)) {
             let value = &model.values[id];
             let data = value.constant.as_ref().expect("what is not an input is a constant");
-            graph = graph.bytes(5, tensor(&value.ty, data)?.bytes(8, name(id)));
+            graph = graph.bytes(5, tensor(&value.ty, data, read)?.bytes(8, name(id)));
         }
         for (alias, id) in node.captured.iter().filter(|&pair| aliases.insert(pair)) {
             graph = graph.bytes(1, new().bytes(1, name(*id)).bytes(2, alias).bytes(4, "Identity"));
         }
-        graph = graph.bytes(1, self::node(node)?);
+        graph = graph.bytes(1, self::node(node, read)?);
     }
-    let has_shapes = !body.nodes.iter().any(|node| is_inferred_wrongly(model, node));
-    let input = |&id: &ValueId| declaration(model, id, has_shapes);
-    // Without a declared shape, nothing inside is optimised on the strength of our guess.
-    let output = |&id: &ValueId| declaration(model, id, false);
-    graph = graph.each(11, body.inputs.iter().map(input)).each(12, body.outputs.iter().map(output));
+    let inputs = body.inputs.iter().map(|&id| declaration(model, id));
+    graph = graph.each(11, inputs).each(12, body.outputs.iter().map(|&id| new().bytes(1, name(id))));
     opsets.extend(own_opsets);
     let opsets = opsets.iter().map(|(domain, &version)| new().bytes(1, domain).int(2, version));
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
 }
 
-/// Whether ONNX's own inference may disagree with the kernel, so that the run would be refused.
-fn is_inferred_wrongly(model: &Model, node: &Node) -> bool {
-    let shape = |id: Option<ValueId>| id.into_iter().flat_map(|id| &model.values[id].ty.shape);
-    match node.standard_type() {
-        // It scales in double precision, which matters unless the scales are whole.
-        "Resize" | "Upsample" => {
-            shape(node.output(0)).zip(shape(node.input(0))).any(|(to, &of)| !to.is_multiple_of(of))
-        }
-        // It adds `output_padding` to a size that `auto_pad` has settled.
-        "ConvTranspose" => matches!(node.text("auto_pad"), Ok(Some("SAME_UPPER" | "SAME_LOWER"))),
-        // It counts a window that pools drop.
-        _ => node.int("ceil_mode") == Ok(Some(1)),
-    }
-}
-
-fn declaration(model: &Model, id: ValueId, has_shape: bool) -> Message {
-    // An output whose type is being asked for is not in the model yet.
-    let Some(Value { ty, .. }) = model.values.get(id) else { return new().bytes(1, name(id)) };
-    let shape = new().each(1, ty.shape.iter().map(|&size| new().int(1, size as i64)));
-    let ty = new().int(1, ty.element as i64).each(2, has_shape.then_some(shape));
+/// Only a weight has sizes, so that one session serves all runs.
+fn declaration(model: &Model, id: ValueId) -> Message {
+    let Value { ty, constant, .. } = &model.values[id];
+    let is_weight = constant.is_some() && !model.varying.contains(&id);
+    let size = |&size: &usize| if is_weight { new().int(1, size as i64) } else { new() };
+    let ty = new().int(1, ty.element as i64).bytes(2, new().each(1, ty.shape.iter().map(size)));
     new().bytes(1, name(id)).bytes(2, new().bytes(1, ty))
 }
 
-fn read(data: &Data) -> Result<Vec<u8>, String> {
-    data.read().map_err(|error| error.to_string())
-}
-
-fn tensor(ty: &TensorType, data: &Data) -> Result<Message, String> {
+fn tensor(ty: &TensorType, data: &Data, read: Read) -> Result<Message, String> {
     let sized = ty.shape.iter().fold(new(), |message, &size| message.int(1, size as i64));
     Ok(sized.int(2, ty.element as i64).bytes(9, read(data)?))
 }
 
-fn node(node: &Node) -> Result<Message, String> {
+fn node(node: &Node, read: Read) -> Result<Message, String> {
     let label = |id: &Option<ValueId>| id.map(name).unwrap_or_default();
-    let attributes = node.attributes.iter().map(attribute).collect::<Result<Vec<_>, _>>()?;
+    let attributes = node.attributes.iter().map(|it| attribute(it, read)).collect::<Result<Vec<_>, _>>()?;
     let wired =
         new().each(1, node.inputs.iter().map(label)).each(2, node.outputs.iter().map(label));
     Ok(wired
@@ -130,13 +113,13 @@ fn node(node: &Node) -> Result<Message, String> {
         .bytes(7, &node.domain))
 }
 
-fn attribute(attribute: &Attribute) -> Result<Message, String> {
+fn attribute(attribute: &Attribute, read: Read) -> Result<Message, String> {
     let kind = |code| new().int(20, code);
     let message = match &attribute.value {
         AttributeValue::Float(value) => kind(1).float(2, *value),
         AttributeValue::Int(value) => kind(2).int(3, *value),
         AttributeValue::Text(text) => kind(3).bytes(4, text),
-        AttributeValue::Tensor(value) => kind(4).bytes(5, tensor(&value.ty, &value.data)?),
+        AttributeValue::Tensor(value) => kind(4).bytes(5, tensor(&value.ty, &value.data, read)?),
         AttributeValue::Floats(values) => values.iter().fold(kind(6), |m, &v| m.float(7, v)),
         AttributeValue::Ints(values) => values.iter().fold(kind(7), |m, &v| m.int(8, v)),
         AttributeValue::Texts(texts) => kind(8).each(9, texts),

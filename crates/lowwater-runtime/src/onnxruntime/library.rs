@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use ort_sys::{ORT_API_VERSION, OrtApi, OrtApiBase, OrtEnv, OrtLoggingLevel, OrtStatusPtr};
+use ort_sys::{ORT_API_VERSION, OrtAllocatorType, OrtApi, OrtApiBase, OrtEnv, OrtLoggingLevel, OrtMemType, OrtMemoryInfo, OrtStatusPtr};
+
+use super::allocator::{Allocator, Throw};
 
 const TELEMETRY_SWITCH: &str = "ORT_DISABLE_TELEMETRY";
 
@@ -15,6 +17,8 @@ const TELEMETRY_SWITCH: &str = "ORT_DISABLE_TELEMETRY";
 pub(super) struct Library {
     pub api: &'static OrtApi,
     pub environment: *mut OrtEnv,
+    /// What describes our memory.
+    pub cpu: *mut OrtMemoryInfo,
     /// The size of the environment's pool of threads, and the process that has them.
     pub pool: (usize, u32),
 }
@@ -57,7 +61,7 @@ impl Library {
             let api = ((*entry.map_err(explain)?()).GetApi)(ORT_API_VERSION).as_ref();
             let api = api.ok_or_else(|| format!("it is older than 1.{ORT_API_VERSION}"))?;
             let mut library =
-                Self { api, environment: null_mut(), pool: (threads, std::process::id()) };
+                Self { api, environment: null_mut(), cpu: null_mut(), pool: (threads, std::process::id()) };
             let mut pool = null_mut();
             library.check((api.CreateThreadingOptions)(&mut pool))?;
             library.check((api.SetGlobalIntraOpNumThreads)(pool, threads as i32))?;
@@ -70,7 +74,12 @@ impl Library {
             (api.ReleaseThreadingOptions)(pool);
             library.check(status)?;
             library.check((api.DisableTelemetryEvents)(library.environment))?;
-            Ok(library)
+            let (kind, mut info) = (OrtAllocatorType::OrtDeviceAllocator, null_mut());
+            library.check((api.CreateCpuMemoryInfo)(kind, OrtMemType::OrtMemTypeDefault, &mut info))?;
+            let throw = file.get::<Throw>("_ZSt17__throw_bad_allocv").ok().map(|throw| *throw);
+            let allocator = Box::into_raw(Box::new(Allocator::new(info, throw)));
+            library.check((api.RegisterAllocator)(library.environment, allocator.cast()))?;
+            Ok(Self { cpu: info, ..library })
         }
     }
 

@@ -1,21 +1,22 @@
 //! The back end that hands segments to ONNX Runtime.
 
+mod allocator;
 mod encode;
 mod library;
 mod session;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use lowwater_onnx::{Body, Model, Node, TensorType, ValueId};
+use lowwater_onnx::{Body, Data, Model, Node, ValueId};
 
 use crate::backend::{Backend, Kernel, Orders};
 use crate::editor::Editor;
 use library::Library;
 use session::Session;
 
-const NAME: &str = "onnxruntime";
+pub(crate) const NAME: &str = "onnxruntime";
 
 /// A larger constant stays with our weights and is lent as an input, so it is not held twice.
 const MAX_EMBEDDED_BYTES: usize = 4096;
@@ -23,50 +24,51 @@ const MAX_EMBEDDED_BYTES: usize = 4096;
 pub(crate) struct OnnxRuntime {
     path: Option<PathBuf>,
     threads: usize,
+    /// By their files, in which a range of the model's file stands for its bytes.
+    sessions: Mutex<HashMap<Vec<u8>, Weak<Session>>>,
+}
+
+/// A session for one node, and the values that it must be given.
+pub(crate) struct Opened {
+    pub session: Arc<Session>,
+    pub inputs: Vec<ValueId>,
 }
 
 impl OnnxRuntime {
     pub fn new(path: Option<PathBuf>, threads: usize) -> Self {
-        Self { path, threads }
+        Self { path, threads, sessions: Mutex::default() }
     }
 
-    /// The types that ONNX Runtime infers for the `used` outputs of a node that has none yet.
-    pub fn output_types(
-        &self,
-        model: &Model,
-        node: &Node,
-        used: &[bool],
-    ) -> Result<Vec<TensorType>, String> {
-        let fresh = |(at, &is_used): (usize, &bool)| {
-            is_used.then(|| ValueId::from_usize(model.values.len() + at))
-        };
-        let outputs = used.iter().enumerate().map(fresh).collect();
-        let body = body(model, vec![Node { outputs, ..node.clone() }]);
-        let infer = || {
-            let library = Library::shared(self.path.as_deref(), self.threads)?;
-            let session = Session::new(library, &encode::model(model, &body)?, vec![], vec![], 1)?;
-            (0..body.outputs.len()).map(|at| session.output_type(at)).collect::<Result<_, _>>()
-        };
-        infer().map_err(|cause: String| format!("{NAME}: {cause}"))
+    pub fn open_node(&self, model: &Model, node: &Node) -> Result<Opened, String> {
+        let outputs = node.outputs.iter().flatten().copied().collect();
+        let body = body(model, vec![node.clone()], outputs);
+        Ok(Opened { session: self.open(model, &body)?, inputs: body.inputs })
     }
 
-    fn open(&self, model: &Model, body: &Body, threads: usize) -> Result<Session, String> {
+    fn open(&self, model: &Model, body: &Body) -> Result<Arc<Session>, String> {
+        let read = |data: &Data| data.read().map_err(|error| error.to_string());
+        let key = encode::model(model, body, &|data| match data {
+            Data::Embedded { offset, .. } => Ok(offset.to_le_bytes().into()),
+            other => read(other),
+        })?;
+        let mut sessions = self.sessions.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(session) = sessions.get(&key).and_then(Weak::upgrade) {
+            return Ok(session);
+        }
         let library = Library::shared(self.path.as_deref(), self.threads)?;
-        let ports = |ids: &[ValueId]| -> Vec<_> {
-            ids.iter().map(|&id| (encode::name(id), model.values[id].ty.clone())).collect()
-        };
-        let file = encode::model(model, body)?;
-        Session::new(library, &file, ports(&body.inputs), ports(&body.outputs), threads)
+        let names = body.inputs.iter().chain(&body.outputs).map(|&id| encode::name(id)).collect();
+        let file = encode::model(model, body, &read)?;
+        let session = Arc::new(Session::new(library, &file, names, self.threads)?);
+        sessions.retain(|_, session| session.strong_count() > 0);
+        sessions.insert(key, Arc::downgrade(&session));
+        Ok(session)
     }
 }
 
-/// Every tensor that `nodes` write is an output. ONNX Runtime then fills our memory with it, and
-/// refuses to if the shape that we planned for is wrong.
-fn body(model: &Model, nodes: Vec<Node>) -> Body {
-    let outputs: Vec<_> = nodes.iter().flat_map(|node| &node.outputs).flatten().copied().collect();
-    let mut seen: HashSet<_> = outputs.iter().copied().collect();
+fn body(model: &Model, nodes: Vec<Node>, outputs: Vec<ValueId>) -> Body {
+    let mut seen: HashSet<_> = nodes.iter().flat_map(|node| &node.outputs).flatten().copied().collect();
     let is_embedded = |id: ValueId| {
-        let constant = model.values[id].constant.as_ref();
+        let constant = model.values[id].constant.as_ref().filter(|_| !model.varying.contains(&id));
         constant.is_some_and(|data| data.byte_count() <= MAX_EMBEDDED_BYTES)
     };
     let reads = nodes.iter().flat_map(Node::reads);
@@ -80,7 +82,7 @@ impl Backend for OnnxRuntime {
     }
 
     fn accepts(&self, model: &Model, node: &Node) -> Result<(), String> {
-        self.open(model, &body(model, vec![node.clone()]), 1).map(drop)
+        self.open_node(model, node).map(drop)
     }
 
     /// It is lent tensors that are apart.
@@ -88,16 +90,17 @@ impl Backend for OnnxRuntime {
         false
     }
 
-    /// One node, which holds the segment as its body.
+    /// One node, which holds the segment as its body. ONNX Runtime writes the results into our
+    /// memory, and refuses to if the shapes that we planned for are wrong.
     fn lower(
         &self,
         editor: &mut Editor,
         segment: Vec<Node>,
-        _: &[ValueId],
+        results: &[ValueId],
     ) -> Result<Vec<Node>, String> {
         let name = segment.first().map(|node| node.name.clone()).unwrap_or_default();
         let op_type = Vec::from_iter(segment.iter().map(Node::kind)).join("+");
-        let body = body(&editor.model, segment);
+        let body = body(&editor.model, segment, results.into());
         let [inputs, outputs] =
             [&body.inputs, &body.outputs].map(|ids| ids.iter().copied().map(Some).collect());
         let (domain, bodies) = (NAME.into(), vec![body]);
@@ -105,11 +108,9 @@ impl Backend for OnnxRuntime {
     }
 
     fn kernel(&self, model: &Model, node: &Node, _: &Orders) -> Result<Kernel, String> {
-        let session = Arc::new(self.open(model, &node.bodies[0], self.threads)?);
-        let metered = session.clone();
-        Ok(Kernel {
-            own_bytes: Some(Box::new(move || metered.peak_bytes())),
-            ..Kernel::fallible(move |operands, _| session.run(operands))
-        })
+        let (session, reads) = (self.open(model, &node.bodies[0])?, node.inputs.len());
+        let ids = node.inputs.iter().chain(&node.outputs).flatten();
+        let types: Vec<_> = ids.map(|&id| model.values[id].ty.clone()).collect();
+        Ok(Kernel::fallible(move |operands, _| session.run(&types, reads, operands)))
     }
 }

@@ -1,15 +1,15 @@
 //! One segment in ONNX Runtime, which reads and writes our memory in place.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
 use lowwater_onnx::{ElementType, TensorType};
-use ort_sys::{
-    ONNXTensorElementDataType as DataType, OrtAllocatorType, OrtMemType, OrtMemoryInfo, OrtSession,
-    OrtStatusPtr, OrtValue,
-};
+use ort_sys::{ONNXTensorElementDataType as DataType, OrtSession, OrtStatusPtr, OrtValue};
 
+use super::allocator::within;
 use super::library::Library;
+use crate::Buffer;
+use crate::allowance::Allowance;
 use crate::memory::Operands;
 
 /// An object of the library's, with the function that frees it.
@@ -38,18 +38,11 @@ impl<T> Drop for Owned<T> {
     }
 }
 
-struct Port {
-    name: CString,
-    shape: Vec<i64>,
-    element: DataType,
-}
-
-pub(super) struct Session {
+pub(crate) struct Session {
     library: Library,
     session: Owned<OrtSession>,
-    cpu: Owned<OrtMemoryInfo>,
-    inputs: Vec<Port>,
-    outputs: Vec<Port>,
+    /// Of the inputs, and then of the outputs.
+    names: Vec<CString>,
     process: u32,
 }
 
@@ -67,38 +60,25 @@ unsafe impl Send for Session {}
 // SAFETY: as above.
 unsafe impl Sync for Session {}
 
-fn port((name, ty): (String, TensorType)) -> Result<Port, String> {
-    let element = match ty.element {
-        ElementType::Float32 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
-        ElementType::Float64 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
-        ElementType::Float16 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-        ElementType::Bfloat16 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
-        ElementType::Int8 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
-        ElementType::Int16 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,
-        ElementType::Int32 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
-        ElementType::Int64 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
-        ElementType::Uint8 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
-        ElementType::Uint16 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
-        ElementType::Uint32 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,
-        ElementType::Uint64 => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,
-        ElementType::Bool => DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,
-        other => return Err(format!("{other} cannot be handed over")),
-    };
-    let name = CString::new(name).map_err(|error| error.to_string())?;
-    Ok(Port { name, shape: ty.shape.iter().map(|&size| size as i64).collect(), element })
+fn data_type(element: ElementType) -> Result<DataType, String> {
+    let code = element as i32;
+    if code > DataType::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT4E2M1 as i32 {
+        return Err(format!("{element} cannot be handed over"));
+    }
+    // SAFETY: up to that one, the enum has every code of ONNX's.
+    Ok(unsafe { std::mem::transmute::<i32, DataType>(code) })
 }
 
 impl Session {
-    pub fn new(
+    pub(super) fn new(
         library: Library,
         file: &[u8],
-        inputs: Vec<(String, TensorType)>,
-        outputs: Vec<(String, TensorType)>,
+        names: Vec<String>,
         threads: usize,
     ) -> Result<Self, String> {
-        let inputs = inputs.into_iter().map(port).collect::<Result<_, _>>()?;
-        let outputs = outputs.into_iter().map(port).collect::<Result<_, _>>()?;
-        let Library { api, environment, pool } = library;
+        let names = names.into_iter().map(CString::new).collect::<Result<_, _>>();
+        let names = names.map_err(|error| error.to_string())?;
+        let Library { api, environment, pool, .. } = library;
         // SAFETY: the calls follow the C interface, which keeps none of the borrowed arguments.
         unsafe {
             let create = |out| (api.CreateSessionOptions)(out);
@@ -108,92 +88,124 @@ impl Session {
             if threads > 1 && pool == (threads, std::process::id()) {
                 library.check((api.DisablePerSessionThreads)(options.0))?;
             }
+            // A pattern would take all of a run's tensors as one block, for each set of sizes.
+            library.check((api.DisableMemPattern)(options.0))?;
             // Its idle threads would take cores from the native operators that follow.
-            let spinning = c"session.intra_op.allow_spinning".as_ptr();
-            library.check((api.AddSessionConfigEntry)(options.0, spinning, c"0".as_ptr()))?;
+            for (key, value) in
+                [(c"session.intra_op.allow_spinning", c"0"), (c"session.use_env_allocators", c"1")]
+            {
+                library.check((api.AddSessionConfigEntry)(options.0, key.as_ptr(), value.as_ptr()))?;
+            }
             let session = Owned::new(&library, api.ReleaseSession, |out| {
                 let bytes = file.as_ptr().cast();
                 (api.CreateSessionFromArray)(environment, bytes, file.len(), options.0, out)
             })?;
-            let cpu = Owned::new(&library, api.ReleaseMemoryInfo, |out| {
-                let kind = OrtAllocatorType::OrtArenaAllocator;
-                (api.CreateCpuMemoryInfo)(kind, OrtMemType::OrtMemTypeDefault, out)
-            })?;
-            Ok(Self { library, session, cpu, inputs, outputs, process: std::process::id() })
+            Ok(Self { library, session, names, process: std::process::id() })
         }
     }
 
-    pub fn run(&self, operands: &mut Operands) -> Result<(), String> {
-        let (library, api) = (&self.library, self.library.api);
-        let inputs = (0..self.inputs.len()).map(|at| &raw const *operands.input::<u8>(at));
+    /// Fills the step's outputs. `types` are those of its inputs, and then of its outputs.
+    pub(super) fn run(
+        &self,
+        types: &[TensorType],
+        reads: usize,
+        operands: &mut Operands,
+    ) -> Result<(), String> {
+        let inputs = (0..reads).map(|at| &raw const *operands.input::<u8>(at));
         let mut blocks: Vec<_> = inputs.map(|bytes| bytes.cast_mut()).collect();
-        blocks.extend((0..self.outputs.len()).map(|at| &raw mut *operands.output::<u8>(at)));
-        let ports = || self.inputs.iter().chain(&self.outputs);
-        let names: Vec<_> = ports().map(|port| port.name.as_ptr()).collect();
-        let (reads, writes) = (self.inputs.len(), self.outputs.len());
-        // SAFETY: the blocks are this step's until it returns, and the plan keeps its outputs
-        // apart. The library checks each block's size, and does not write to inputs.
+        blocks.extend((0..types.len() - reads).map(|at| &raw mut *operands.output::<u8>(at)));
+        // SAFETY: the blocks are this step's until it returns, and the plan keeps its outputs apart.
+        unsafe { self.call(types.iter().zip(blocks), reads, operands.allowance()).map(drop) }
+    }
+
+    /// Returns outputs of any size. One that is not a tensor of numbers is `None`.
+    pub fn discover(
+        &self,
+        inputs: &[(&TensorType, &[u8])],
+        allowance: &Allowance,
+    ) -> Result<Vec<Option<(TensorType, Buffer)>>, String> {
+        let blocks = inputs.iter().map(|&(ty, bytes)| (ty, (&raw const *bytes).cast_mut()));
+        // SAFETY: the inputs outlive the values, and the library does not write to them.
+        let mut values = unsafe { self.call(blocks, inputs.len(), allowance)? };
+        let outputs = values.split_off(inputs.len());
+        let take = |value: Owned<OrtValue>| {
+            let output = self.copy_out(&value, allowance);
+            within(allowance, || drop(value));
+            output
+        };
+        outputs.into_iter().map(take).collect()
+    }
+
+    /// Runs on `blocks`, of which the first `reads` are inputs. The library makes the outputs that
+    /// have no block.
+    ///
+    /// # Safety
+    ///
+    /// The blocks outlive the result, and nothing else uses those of outputs meanwhile.
+    unsafe fn call<'t>(
+        &self,
+        blocks: impl Iterator<Item = (&'t TensorType, *mut [u8])>,
+        reads: usize,
+        allowance: &Allowance,
+    ) -> Result<Vec<Owned<OrtValue>>, String> {
+        let (library, api) = (&self.library, self.library.api);
+        let names: Vec<_> = self.names.iter().map(|name| name.as_ptr()).collect();
+        // SAFETY: by this function's contract. The library checks each block's size.
         unsafe {
-            let wrap = |(port, block): (&Port, *mut [u8])| {
+            let wrap = |(ty, block): (&TensorType, *mut [u8])| {
+                let (element, create) = (data_type(ty.element)?, api.CreateTensorWithDataAsOrtValue);
+                let shape: Vec<_> = ty.shape.iter().map(|&size| size as i64).collect();
                 Owned::<OrtValue>::new(library, api.ReleaseValue, |out| {
-                    let (shape, rank) = (port.shape.as_ptr(), port.shape.len());
-                    let create = api.CreateTensorWithDataAsOrtValue;
-                    create(self.cpu.0, block.cast(), block.len(), shape, rank, port.element, out)
+                    let (sizes, rank) = (shape.as_ptr(), shape.len());
+                    create(library.cpu, block.cast(), block.len(), sizes, rank, element, out)
                 })
             };
-            let owned = ports().zip(blocks).map(wrap).collect::<Result<Vec<_>, _>>()?;
+            let mut owned = blocks.map(wrap).collect::<Result<Vec<_>, _>>()?;
             let mut values: Vec<_> = owned.iter().map(|value| value.0).collect();
-            let (names, values) = (names.as_ptr(), values.as_mut_ptr());
-            library.check((api.Run)(
-                self.session.0,
-                null(),
-                names,
-                values.cast(),
-                reads,
-                names.add(reads),
-                writes,
-                values.add(reads),
-            ))
+            values.resize(names.len(), null_mut());
+            let (writes, names, first) = (names.len() - reads, names.as_ptr(), values.as_mut_ptr());
+            library.check(within(allowance, || {
+                let (session, inputs) = (self.session.0, first.cast());
+                (api.Run)(session, null(), names, inputs, reads, names.add(reads), writes, first.add(reads))
+            }))?;
+            let made = values.split_off(owned.len());
+            owned.extend(made.into_iter().map(|value| Owned(value, api.ReleaseValue)));
+            Ok(owned)
         }
     }
 
-    /// The type that it has inferred for an output, if that is complete.
-    pub fn output_type(&self, index: usize) -> Result<TensorType, String> {
+    /// An output may share its bytes with an input, or with a constant of the library's.
+    fn copy_out(
+        &self,
+        value: &Owned<OrtValue>,
+        allowance: &Allowance,
+    ) -> Result<Option<(TensorType, Buffer)>, String> {
         let (library, api) = (&self.library, self.library.api);
-        // SAFETY: the calls follow the C interface. `tensor` is part of `info`, which outlives it.
+        // SAFETY: the calls follow the C interface, and the bytes are read while `value` lives.
         // The element's code is read as a number, since the library may be newer than our enum.
         unsafe {
-            let read = |out| (api.SessionGetOutputTypeInfo)(self.session.0, index, out);
-            let info = Owned::new(library, api.ReleaseTypeInfo, read)?;
-            let (mut tensor, mut code, mut rank) = (null(), 0_i32, 0);
-            library.check((api.CastTypeInfoToTensorInfo)(info.0, &mut tensor))?;
-            if tensor.is_null() {
-                return Err("an output is not a tensor".into());
+            let (mut is_tensor, mut code, mut rank, mut start) = (0, 0_i32, 0, null_mut());
+            library.check((api.IsTensor)(value.0, &mut is_tensor))?;
+            if is_tensor == 0 {
+                return Ok(None);
             }
-            library.check((api.GetTensorElementType)(tensor, (&raw mut code).cast()))?;
-            library.check((api.GetDimensionsCount)(tensor, &mut rank))?;
+            let read = |out| (api.GetTensorTypeAndShape)(value.0, out);
+            let info = Owned::new(library, api.ReleaseTensorTypeAndShapeInfo, read)?;
+            library.check((api.GetTensorElementType)(info.0, (&raw mut code).cast()))?;
+            library.check((api.GetDimensionsCount)(info.0, &mut rank))?;
             let mut sizes = vec![0_i64; rank];
-            library.check((api.GetDimensions)(tensor, sizes.as_mut_ptr(), rank))?;
-            // It reports an unknown rank as 0, so a scalar cannot be trusted.
-            if rank == 0 || sizes.iter().any(|&size| size < 0) {
-                return Err("it cannot infer the shape either".into());
+            library.check((api.GetDimensions)(info.0, sizes.as_mut_ptr(), rank))?;
+            let element = ElementType::from_code(code.into());
+            let Ok(element) = element.and_then(|it| data_type(it).map(|_| it)) else { return Ok(None) };
+            let ty = TensorType::checked(element, &Vec::from_iter(sizes.into_iter().map(i128::from)))?;
+            library.check((api.GetTensorMutableData)(value.0, &mut start))?;
+            if !allowance.take(ty.bytes()) {
+                return Err("there is no room for its output".into());
             }
-            let sizes: Vec<_> = sizes.into_iter().map(i128::from).collect();
-            TensorType::checked(ElementType::from_code(code.into())?, &sizes)
-        }
-    }
-
-    /// The most that its tensor allocator has held, if it keeps count.
-    pub fn peak_bytes(&self) -> Option<u64> {
-        let (library, api) = (&self.library, self.library.api);
-        // SAFETY: the calls follow the C interface, and the text is read while its table lives.
-        unsafe {
-            let create = |out| (api.CreateAllocator)(self.session.0, self.cpu.0, out);
-            let allocator = Owned::new(library, api.ReleaseAllocator, create).ok()?;
-            let read = |out| (api.AllocatorGetStats)(allocator.0, out);
-            let table = Owned::new(library, api.ReleaseKeyValuePairs, read).ok()?;
-            let text = (api.GetKeyValue)(table.0, c"MaxInUse".as_ptr());
-            (!text.is_null()).then(|| CStr::from_ptr(text))?.to_str().ok()?.parse().ok()
+            let is_empty = ty.bytes() == 0;
+            let bytes = if is_empty { &[] } else { std::slice::from_raw_parts(start.cast(), ty.bytes()) };
+            let copy = Buffer::copy_of(bytes, allowance.is_limited());
+            Ok(Some((ty, copy.map_err(|error| error.to_string())?)))
         }
     }
 }

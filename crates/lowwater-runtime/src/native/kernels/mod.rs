@@ -22,7 +22,7 @@ pub(super) fn build(call: Call, shared: &Orders) -> Result<Kernel, String> {
         "LayerNormalization" => statistics::layer_normalization(call),
         "ReduceMean" | "ReduceSum" => statistics::reduction(call),
         "Cast" if call.input(0)? == call.output() => Ok(movement::copy()),
-        "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Identity" | "Dropout" | "Copy" => {
+        "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Identity" | "Dropout" => {
             Ok(movement::copy())
         }
         "Transpose" => movement::transpose(call),

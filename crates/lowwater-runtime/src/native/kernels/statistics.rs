@@ -26,7 +26,7 @@ pub(super) fn softmax(call: Call) -> Result<Kernel, String> {
     }
     let kernel = Kernel::new(move |operands, _| {
         operands.output_from::<f32>(0);
-        let (output, workspace) = operands.output_and_workspace::<f32>(0);
+        let (output, workspace) = operands.output_and_workspace::<f32, f32>(0);
         let row = &mut workspace[..length];
         for block in output.chunks_exact_mut(length * stride) {
             for lane in 0..stride {

@@ -5,6 +5,7 @@ use lowwater_onnx::{AttributeValue, ElementType, Node, ValueId};
 use super::TRANSPOSED;
 use crate::editor::{Editor, set, set_axes};
 use crate::native::call::{Call, require};
+use crate::partition::sets_shape;
 
 /// Adds to `nodes` what stands for `node`.
 pub(super) fn expand(
@@ -51,7 +52,7 @@ pub(super) fn expand(
             let axes = call.reduced_axes()?;
             set_reduced_axes(&mut node, &axes);
         }
-        "Reshape" | "Squeeze" | "Unsqueeze" | "Expand" | "Tile" | "Split" if call.has(1) => {
+        _ if sets_shape(&node) && call.has(1) => {
             // Otherwise the output's shape is only what the file declares, and may be wrong.
             require(call.is_constant(1), "input 1 must be a constant")?;
             node.inputs.truncate(1);
@@ -82,9 +83,8 @@ fn chain(
     }
     let mut so_far = first;
     for (index, &(op_type, operand)) in links.iter().enumerate() {
-        let shape = editor.shape(result).to_vec();
         let is_last = index + 1 == links.len();
-        let output = if is_last { result } else { editor.value(result, "partial", shape) };
+        let output = if is_last { result } else { editor.alike(result, "partial") };
         let mut link = editor.node(op_type, &[so_far, operand], output);
         if is_last {
             link.name.clone_from(&node.name);
@@ -114,12 +114,12 @@ fn gemm(editor: &mut Editor, node: &Node, nodes: &mut Vec<Node>) -> Result<(), S
     if let Some(mut addend) = node.input(2).filter(|_| beta != 0.0) {
         if beta != 1.0 {
             let factors = [addend, editor.floats(result, Vec::new(), &[beta])];
-            addend = editor.value(addend, "scaled", editor.shape(addend).to_vec());
+            addend = editor.alike(addend, "scaled");
             nodes.push(editor.node("Mul", &factors, addend));
         }
         links.push(("Add", addend));
     }
-    let product = editor.value(result, "product", editor.shape(result).to_vec());
+    let product = editor.alike(result, "product");
     let mut multiply = editor.node("MatMul", &[left, right], product);
     if flips_right && is_weight {
         set(&mut multiply, TRANSPOSED, AttributeValue::Int(1));

@@ -87,8 +87,8 @@ impl Pass<'_> {
             *id = self.twin(*id, rank);
         }
         for id in node.outputs.iter_mut().flatten() {
-            let shape = order(rank).iter().map(|&axis| self.editor.shape(*id)[axis]).collect();
-            let twin = self.editor.value(*id, "channels_last", shape);
+            let axes = order(rank).into_iter().map(Some).collect();
+            let twin = self.editor.derive(*id, "channels_last", axes);
             self.twins.insert((*id, rank), twin);
             self.unwritten.insert(*id);
             *id = twin;
@@ -100,10 +100,10 @@ impl Pass<'_> {
             return twin;
         }
         self.restore(id);
-        let (shape, mut whole) = (self.editor.shape(id), id);
-        if shape.len() < rank {
-            let shape = [&vec![1; rank - shape.len()], shape].concat();
-            whole = self.editor.value(id, "broadcast", shape);
+        let (added, mut whole) = (rank.saturating_sub(self.editor.shape(id).len()), id);
+        if added > 0 {
+            let axes = (0..rank).map(|axis| axis.checked_sub(added)).collect();
+            whole = self.editor.derive(id, "broadcast", axes);
             self.nodes.push(self.editor.node("Reshape", &[id], whole));
         }
         let twin = self.editor.transpose(&mut self.nodes, whole, &order(rank));

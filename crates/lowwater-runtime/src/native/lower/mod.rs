@@ -2,6 +2,9 @@
 //!
 //! A lowered `Conv` or pool has its channels last. A lowered `Conv` or `MatMul` takes a bias as
 //! input 2 and a residual as input 3, and may have the attributes below.
+//!
+//! One lowering serves many sizes. So it may ask whether a variable's axis has size 0, 1 or more,
+//! and nothing else about it, and it must drop an operand whose elements it has used.
 
 mod epilogue;
 mod expand;
@@ -39,9 +42,7 @@ fn without_unused(mut nodes: Vec<Node>, results: &[ValueId]) -> Vec<Node> {
     let mut needed: HashSet<_> = results.iter().copied().collect();
     nodes.reverse();
     nodes.retain(|node| {
-        // Another back end checks the shapes that folded constants may have come from.
-        let is_needed =
-            !node.domain.is_empty() || node.outputs.iter().flatten().any(|id| needed.contains(id));
+        let is_needed = node.outputs.iter().flatten().any(|id| needed.contains(id));
         needed.extend(node.reads().filter(|_| is_needed));
         is_needed
     });

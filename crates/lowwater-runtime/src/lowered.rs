@@ -1,0 +1,172 @@
+//! A model whose every node has a kernel, and which can take on other sizes.
+
+use std::collections::{HashMap, HashSet};
+
+use index_vec::{IndexSlice, IndexVec};
+use lowwater_kernels::Packing;
+use lowwater_onnx::{Model, Node, Value, ValueId};
+
+use crate::RuntimeError;
+use crate::backend::{Backends, Kernel, Orders};
+use crate::editor::{Derived, Editor};
+use crate::weights::{Weights, identity};
+
+/// A node of the lowered model. It runs once for each of its steps.
+pub(crate) struct Operator {
+    pub is_guest: bool,
+    pub backend: &'static str,
+    pub has_sub_tensors: bool,
+    pub kernel: Kernel,
+}
+
+pub(crate) struct Lowered {
+    pub model: Model,
+    /// One for each node.
+    pub operators: Vec<Operator>,
+    /// For each view, the value that owns its bytes. Planning finds these.
+    pub owners: HashMap<ValueId, ValueId>,
+    derived: Vec<Derived>,
+    /// Constants on whose elements the lowering rests.
+    used_up: HashSet<ValueId>,
+    shared: Orders,
+}
+
+/// For each value of the model before it was lowered, its id in a larger one.
+pub(crate) type Origins = IndexSlice<ValueId, [ValueId]>;
+
+impl Lowered {
+    pub fn new(
+        Editor { model, derived, .. }: Editor,
+        is_guest: impl Fn(&Node) -> bool,
+        used_up: HashSet<ValueId>,
+        backends: Backends,
+        weights: &Weights,
+    ) -> Result<Self, RuntimeError> {
+        let held = |id| Some((id, weights.order(&identity(&model.values[id])?)?));
+        let shared = model.nodes.iter().flat_map(Node::reads).filter_map(held).collect();
+        let (operators, owners) = Default::default();
+        let mut lowered = Self { model, operators, owners, derived, used_up, shared };
+        let operator = |node| lowered.operator(node, is_guest(node), backends);
+        lowered.operators = lowered.model.nodes.iter().map(operator).collect::<Result<_, _>>()?;
+
+        // A weight is held once: as its first product wants it, or failing that as the file has it.
+        for may_pack in [true, false] {
+            let disputed = lowered.disputed();
+            let orders = disputed.iter().map(|(&id, &packing)| (id, may_pack.then_some(packing)));
+            lowered.shared.extend(orders);
+            lowered.renew(|node| node.reads().any(|id| disputed.contains_key(&id)), backends)?;
+        }
+        Ok(lowered)
+    }
+
+    pub fn owner(&self, id: ValueId) -> ValueId {
+        *self.owners.get(&id).unwrap_or(&id)
+    }
+
+    fn operator(
+        &self,
+        node: &Node,
+        is_guest: bool,
+        backends: Backends,
+    ) -> Result<Operator, RuntimeError> {
+        let backend = backends.get(is_guest);
+        let kernel = backend.kernel(&self.model, node, &self.shared);
+        let kernel = kernel.map_err(|cause| refusal(&self.model, node, cause, backends))?;
+        let has_sub_tensors = backend.has_sub_tensors();
+        Ok(Operator { is_guest, backend: backend.name(), has_sub_tensors, kernel })
+    }
+
+    /// Makes the kernels of some nodes again. Returns which.
+    fn renew(
+        &mut self,
+        is_stale: impl Fn(&Node) -> bool,
+        backends: Backends,
+    ) -> Result<Vec<bool>, RuntimeError> {
+        let stale: Vec<_> = self.model.nodes.iter().map(is_stale).collect();
+        for (index, node) in self.model.nodes.iter().enumerate().filter(|&(index, _)| stale[index]) {
+            self.operators[index] = self.operator(node, self.operators[index].is_guest, backends)?;
+        }
+        Ok(stale)
+    }
+
+    /// The constants that are wanted in several orders, each with the first packing among those.
+    fn disputed(&self) -> HashMap<ValueId, Packing> {
+        let model = &self.model;
+        let inputs = model.nodes.iter().zip(&self.operators).flat_map(|(node, operator)| {
+            let inputs = node.inputs.iter().enumerate();
+            inputs.filter_map(|(position, &id)| Some((id?, operator.kernel.packing(position))))
+        });
+        let mut wishes: HashMap<_, Vec<_>> = HashMap::new();
+        for (id, packing) in inputs.chain(model.outputs.iter().map(|&(_, id)| (id, None))) {
+            if let Some(identity) = identity(&model.values[id]) {
+                wishes.entry(identity).or_default().push((id, packing));
+            }
+        }
+        let split = wishes.values().filter(|all| all.iter().any(|wish| wish.1 != all[0].1));
+        let settled = split.flat_map(|all| {
+            let first = all.iter().find_map(|wish| wish.1).expect("one of two orders is a packing");
+            all.iter().map(move |&(id, _)| (id, first))
+        });
+        settled.collect()
+    }
+
+    /// Whether lowering would choose the same nodes at the sizes that `whole` has now.
+    pub fn suits(&self, whole: &Model, origins: &Origins) -> bool {
+        origins.iter_enumerated().all(|(id, &origin)| {
+            let (old, new) = (&self.model.values[id], &whole.values[origin]);
+            let kinds = |value: &Value| (value.ty.element, value.constant.is_some());
+            let [before, after] = [old, new].map(|it| it.ty.shape.iter().map(|&size| size.min(2)));
+            let is_free = || !self.used_up.contains(&id);
+            kinds(old) == kinds(new) && before.eq(after) && (is_same(old, new) || is_free())
+        })
+    }
+
+    /// Takes on the sizes of a model that it suits. Returns which values have changed, and which
+    /// operators are new.
+    pub fn resize(
+        &mut self,
+        whole: &Model,
+        origins: &Origins,
+        backends: Backends,
+    ) -> Result<(IndexVec<ValueId, bool>, Vec<bool>), RuntimeError> {
+        let mut changed: IndexVec<_, _> = self.model.values.iter().map(|_| false).collect();
+        for (id, &origin) in origins.iter_enumerated() {
+            let (old, new) = (&mut self.model.values[id], &whole.values[origin]);
+            if !is_same(old, new) {
+                old.ty.shape.clone_from(&new.ty.shape);
+                (old.constant, changed[id]) = (new.constant.clone(), true);
+            }
+        }
+        for derived in &self.derived {
+            if changed[derived.from] {
+                self.model.values[derived.id].ty.shape = derived.shape(&self.model);
+                changed[derived.id] = true;
+            }
+        }
+        for (&view, &owner) in &self.owners {
+            changed[view] |= changed[owner];
+        }
+        let is_stale = |node: &Node| {
+            node.reads().chain(node.outputs.iter().flatten().copied()).any(|id| changed[id])
+        };
+        let renewed = self.renew(is_stale, backends)?;
+        Ok((changed, renewed))
+    }
+}
+
+fn is_same(old: &Value, new: &Value) -> bool {
+    old.ty == new.ty && old.constant == new.constant
+}
+
+/// Blames the first node of a segment that the guest refuses alone, or else `node` itself.
+fn refusal(model: &Model, node: &Node, cause: String, backends: Backends) -> RuntimeError {
+    let Backends { host, guest } = backends;
+    for member in node.bodies.iter().flat_map(|body| &body.nodes) {
+        if let (Err(first), Err(second)) = (host.accepts(model, member), guest.accepts(model, member))
+        {
+            let cause = format!("{}: {first}; {}: {second}", host.name(), guest.name());
+            return RuntimeError::unsupported(model, member, cause);
+        }
+    }
+    RuntimeError::unsupported(model, node, cause)
+}
