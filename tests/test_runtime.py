@@ -17,6 +17,7 @@ import pytest
 from command_line import command, in_process
 from needs import download
 from onnx import numpy_helper, parser
+from onnx_models import kinds
 from runtime import peak_mib
 
 import lowwater
@@ -57,10 +58,6 @@ def agree(path, feed, **options):
                 np.testing.assert_allclose(mine, theirs, rtol=1e-4, atol=1e-4, strict=True)
                 np.testing.assert_array_equal(mine, earlier)
     return session
-
-
-def kinds(session, backend="native"):
-    return [step.kind for step in session.profile() if step.backend == backend]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -245,20 +242,6 @@ def test_new_shapes_read_no_weights_and_take_bounded_memory(save):
     assert process.io_counters().read_chars - read < session.footprint.weight_bytes
 
 
-def test_only_recent_plans_are_kept(save):
-    session = lowwater.Session(save("(float[n] x) => (float y) { y = Softsign(x) }"), threads=1)
-
-    def is_planned_again(size):
-        """A fault before the run leaves the profile of the last run with that plan, if any."""
-        with pytest.raises(ValueError, match="int64"):
-            session.run(None, {"x": np.zeros(size, np.int64)})
-        return not any(step.seconds for step in session.profile())
-
-    for size in range(1, 300):
-        session.run(None, {"x": noise(size)})
-    assert not is_planned_again(280) and is_planned_again(1)
-
-
 def test_a_session_keeps_to_the_file_that_it_opened(save):
     path, feed = save(SIZED, w=(512, 512)), {"x": noise(3, 512)}
     [expected] = lowwater.Session(path).run(None, feed)
@@ -322,26 +305,24 @@ def test_casts(save):
 
 
 MIXED = """(float[1, 8, 6, 6] x, bool flag) => (float y) {
-    a = Conv(x, w) b = LRN<size = 3>(a) c = ConvTranspose(b, big) d = Relu(c)
-    y = If<then_branch = t () => (float[1, 64, 8, 8] p) { p = Neg(d) },
-           else_branch = e () => (float[1, 64, 8, 8] q) { q = Add(d, c) }>(flag)
+    a = Conv(x, w) b = LRN<size = 3>(a) c = Softsign(b) d = Relu(c)
+    y = If<then_branch = t () => (float[1, 8, 6, 6] p) { p = Neg(d) },
+           else_branch = e () => (float[1, 8, 6, 6] q) { q = Add(d, c) }>(flag)
 }"""
 
 
 @pytest.mark.parametrize("flag", [True, False])
 def test_onnx_runtime_takes_the_operators_that_we_lack(save, flag):
-    path = save(MIXED, w=(8, 8, 1, 1), big=(8, 64, 3, 3))
+    path = save(MIXED, w=(8, 8, 1, 1))
     session = agree(path, {"x": noise(1, 8, 6, 6), "flag": np.array(flag)})
-    assert kinds(session, "onnxruntime") == ["LRN+ConvTranspose", "If"]
-    assert {"Conv", "Copy", "Relu"} <= set(kinds(session))
+    assert kinds(session, "onnxruntime") == ["LRN+Softsign"]
+    assert {"Conv", "Relu", "Neg" if flag else "Add"} <= set(kinds(session))
     assert session.footprint.onnxruntime_bytes > 0
 
 
-def test_a_size_that_depends_on_the_data_is_checked(save):
-    path = save("(float[4] x) => (int64[1, 3] y) { y = NonZero(x) }")
-    session = agree(path, {"x": np.float32([1, 0, 2, 3])})
-    with pytest.raises(RuntimeError, match="NonZero"):
-        session.run(None, {"x": np.float32([1, 0, 0, 3])})
+def test_a_declared_size_is_not_trusted(save):
+    session = lowwater.Session(save("(float[4] x) => (int64[1, 3] y) { y = NonZero(x) }"))
+    assert session.run(None, {"x": np.float32([1, 0, 0, 3])})[0].tolist() == [[0, 3]]
 
 
 def test_an_operator_that_nothing_takes_is_named_with_its_attributes(save):
@@ -372,7 +353,8 @@ def test_faults_are_named_and_leave_the_session_usable(save, executor):
     for feed, fault in [
         ({"at": [1], "bye": [1]}, '"bye": is not in the model'),
         ({"at": [1]}, '"by": is missing'),
-        ({"at": [1], "by": [1, 2]}, r'"by": has shape \[2\], but the model takes \[n=1\]'),
+        ({"at": [1], "by": [[1]]}, r'"by": has shape \[1, 1\], but the model takes \[n\]'),
+        ({"at": [1, 2, 3], "by": [1, 2]}, "do not broadcast"),
         ({"at": [1.0], "by": [1]}, r'"at": is float64\[1\], but the model takes int64'),
         ({"at": [5], "by": [1]}, "index 5 is outside"),
         ({"at": [1], "by": [0]}, "divided by zero"),

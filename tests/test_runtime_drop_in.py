@@ -5,37 +5,13 @@ import onnx
 import onnxruntime
 import psutil
 import pytest
-from onnx import numpy_helper, parser
+from onnx_models import agree, build, encode, noise
 
 import lowwater
 
 CPU = "CPUExecutionProvider"
 DOUBLE = "(float[2] x) => (float[2] y) { y = Add(x, x) }"
 PRODUCT = "(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }"
-
-
-def noise(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
-
-
-def build(text, *, opset=18, ir=10, **weights):
-    header = f'<ir_version: {ir}, opset_import: ["": {opset}, "com.microsoft": 1]> g '
-    model = parser.parse_model(header + text)
-    model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
-    return model
-
-
-def encode(text, **options):
-    return build(text, **options).SerializeToString()
-
-
-def agree(model, *feeds):
-    """One session of each runtime takes all the feeds in turn."""
-    ours, theirs = lowwater.Session(model), onnxruntime.InferenceSession(model)
-    for feed in feeds:
-        for found, expected in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
-            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
-    return ours
 
 
 def test_providers():
@@ -75,6 +51,51 @@ def test_an_option_that_would_not_be_obeyed_is_refused(name, value):
     setattr(options, name, value)
     with pytest.raises(ValueError, match=name):
         lowwater.Session(encode(DOUBLE), options)
+
+
+def test_initializers_in_the_options_are_used():
+    model, options = encode(PRODUCT, w=noise(64, 64)), onnxruntime.SessionOptions()
+    feed, other = {"x": noise(1, 64)}, np.eye(64, dtype=np.float32)
+    assert lowwater.Session(model, options, budget="1MiB").run(None, feed)
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(other)
+    options.add_initializer("w", value)
+    np.testing.assert_array_equal(lowwater.Session(model, options).run(None, feed)[0], feed["x"])
+    with pytest.raises(ValueError, match="initializers of its own"):
+        lowwater.Session(model, options, budget="1MiB")
+
+
+def test_an_active_adapter_is_used(tmp_path):
+    text = "(float[2] x, float[k] gain) => (float[2] y) { y = Mul(x, gain) }"
+    session, file = lowwater.Session(encode(text, gain=np.float32([2]))), onnxruntime.AdapterFormat()
+    gain = np.float32([3, 4])
+    file.set_parameters({"gain": onnxruntime.OrtValue.ortvalue_from_numpy(gain)})
+    file.export_adapter(str(tmp_path / "gain.onnx_adapter"))
+    adapter, options = onnxruntime.LoraAdapter(), onnxruntime.RunOptions()
+    adapter.Load(str(tmp_path / "gain.onnx_adapter"))
+    assert session.run(None, {"x": [1, 1]}, options)[0].tolist() == [2, 2]
+    options.add_active_adapter(adapter)
+    assert session.run(None, {"x": [1, 1]}, options)[0].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "feed"),
+    [
+        ("(string[2] x) => (string[2] y) { y = Identity(x) }", np.array(["a", "b"], object)),
+        ("(float[n] x) => (seq(float[1]) y) { y = SplitToSequence(x) }", noise(2)),
+        (
+            """(float[n] x) => (float[n] y) {
+                s = SequenceConstruct(x) y = ConcatFromSequence<axis = 0>(t)
+                t = SequenceMap<body = b (float[n] a) => (float[n] c) { c = Identity(a) }>(s)
+            }""",
+            noise(2),
+        ),
+    ],
+)
+def test_values_without_a_size_are_left_to_onnx_runtime(text, feed):
+    [found] = lowwater.Session(encode(text)).run(None, {"x": feed})
+    np.testing.assert_array_equal(np.ravel(found), feed)
+    with pytest.raises(ValueError, match="no budget can be kept"):
+        lowwater.Session(encode(text), budget="1MiB").run(None, {"x": feed})
 
 
 def test_run_options():
@@ -153,7 +174,7 @@ def test_a_newer_operator_set_is_not_guessed_at():
 @pytest.mark.parametrize("executor", ["linear", "dataflow", "parallel"])
 def test_a_failed_plan_or_fallback_leaves_the_session_usable(executor):
     model = encode("""(float[n] x, int64[2] at) => (float[2] y) {
-        r = Relu(x) y = GatherElements(r, at)
+        r = Relu(x) s = Softsign(r) t = Ceil(s) u = Mul(r, t) y = GatherElements(u, at)
     }""")
     session = lowwater.Session(model, executor=executor, threads=2, budget="4KiB")
     good = {"x": np.float32([-1, 2, 3]), "at": [2, 0]}
@@ -185,17 +206,14 @@ def test_other_domains_need_no_declared_shapes(nodes):
     agree(encode(text, w=noise(8)), {"x": noise(1, 3, 8)}, {"x": noise(1, 5, 8)})
 
 
-@pytest.mark.parametrize(
-    ("operator", "cause"), [("Absent", "not a registered"), ("Unique", "cannot infer the shape")]
-)
-def test_a_shape_that_nothing_infers_is_refused(operator, cause):
-    text = f"(float[4] x) => (float[m] y) {{ t, i, c = com.microsoft.{operator}(x) y = Relu(t) }}"
-    with pytest.raises(ValueError, match=f"{operator}.*onnxruntime: .*{cause}"):
+def test_an_operator_that_nothing_knows_is_refused():
+    text = "(float[4] x) => (float[m] y) { t = com.microsoft.Absent(x) y = Relu(t) }"
+    with pytest.raises(ValueError, match=r"Absent.*onnxruntime: .*not a registered"):
         lowwater.Session(encode(text))
 
 
-@pytest.mark.parametrize("name", ["None", "unk"])
-def test_placeholder_dimensions_may_differ(name):
+@pytest.mark.parametrize("name", ["None", "length"])
+def test_dimensions_of_one_name_may_differ(name):
     model = encode(f"(float[{name}, {name}] x) => (float[{name}, {name}] y) {{ y = Relu(x) }}")
     agree(model, {"x": noise(2, 5)}, {"x": noise(2, 2)}, {"x": noise(5, 2)})
     with pytest.raises(ValueError, match=f"{name}=2"):
@@ -259,7 +277,7 @@ def test_a_bad_size_in_an_input_leaves_the_session_usable():
     model = encode("(float[1] x, int64[1] size) => (float[n] y) { y = Expand(x, size) }")
     session = lowwater.Session(model, budget="4KiB")
     for size, error, fault in [
-        (np.int64([1 << 30]), lowwater.BudgetError, "budget"),
+        (np.int64([1 << 30]), lowwater.BudgetError, "Expand_0.*budget"),
         (np.int64([-3]), ValueError, "Expand"),
         (np.int32([3]), ValueError, '"size": is int32'),
     ]:

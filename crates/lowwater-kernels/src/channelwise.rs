@@ -88,7 +88,7 @@ impl Row<'_> {
     ) -> usize {
         let ops = isa.f32();
         let &Channelwise { window, channels, combine, activation } = self.kernel;
-        let (Factors { input, weights, bias }, [image, z, y, _]) = (self.factors, self.at);
+        let (Factors { input, weights, bias, .. }, [image, z, y, _]) = (self.factors, self.at);
         let (lanes, [depth, height, width]) = (ops.len(), window.axes);
         let mask = ops.first_n_mask(lanes.min(channels - first));
         macro_rules! load {

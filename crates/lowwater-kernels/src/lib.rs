@@ -12,17 +12,22 @@
 mod activation;
 mod channelwise;
 pub mod elementwise;
+pub mod integer;
 pub mod loops;
 mod product;
+pub mod quantise;
 pub mod reduce;
+pub mod resample;
 pub mod rows;
+mod spread;
 mod walk;
 mod window;
 mod workers;
 
 pub use activation::Activation;
 pub use channelwise::{Channelwise, Combine};
-pub use product::{Factors, Packing, Product, WeightOrder};
+pub use product::{Blocks, Factors, Narrow, Packing, Product, Stored, WeightOrder};
+pub use spread::Spread;
 pub use walk::{Walk, broadcast_strides, dense_strides, gather};
 pub use window::{Axis, Window};
 pub use workers::Workers;

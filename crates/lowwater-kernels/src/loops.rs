@@ -1,6 +1,8 @@
 //! The arithmetic of elementwise operators, by their ONNX names.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
 use crate::elementwise::OPERANDS;
 
@@ -12,6 +14,8 @@ pub type Loop = fn([&[u8]; OPERANDS], &mut [u8]);
 pub enum Number {
     /// `f32`.
     Float,
+    /// The bits of a float16, which is only converted and selected.
+    Half,
     /// `i32`.
     Int,
     /// `i64`.
@@ -75,6 +79,7 @@ macro_rules! integers {
 pub fn arithmetic(name: &str, number: Number) -> Option<Loop> {
     match number {
         Number::Float => floats(name),
+        Number::Half => None,
         Number::Int => integers!(name, i32),
         Number::Long => integers!(name, i64),
         Number::Bool => match name {
@@ -109,6 +114,9 @@ fn floats(name: &str) -> Option<Loop> {
         "Log" => each!(|a: f32| a.ln()),
         "Sin" => each!(|a: f32| a.sin()),
         "Cos" => each!(|a: f32| a.cos()),
+        "Atan" => each!(|a: f32| a.atan()),
+        "Softplus" => each!(|a: f32| a.max(0.0) + (-a.abs()).exp().ln_1p()),
+        "Round" => each!(|a: f32| a.round_ties_even()),
         "Floor" => each!(|a: f32| a.floor()),
         "Ceil" => each!(|a: f32| a.ceil()),
         "IsNaN" => each!(|a: f32| u8::from(a.is_nan())),
@@ -118,8 +126,16 @@ fn floats(name: &str) -> Option<Loop> {
 
 /// The loop that converts between two different types.
 pub fn cast(from: Number, to: Number) -> Option<Loop> {
-    use Number::{Bool, Float, Int, Long};
+    use Number::{Bool, Float, Half, Int, Long};
     match (from, to) {
+        (Half, Float) => Some(|[a, ..], output| widen(cast_slice(a), cast_slice_mut(output))),
+        (Float, Half) => Some(|[a, ..], output| {
+            let halves: &mut [f16] = cast_slice_mut::<u8, u16>(output).reinterpret_cast_mut();
+            halves.convert_from_f32_slice(cast_slice(a));
+        }),
+        (Int, Half) => each!(|a: i32| f16::from_f32(a as f32).to_bits()),
+        (Long, Half) => each!(|a: i64| f16::from_f32(a as f32).to_bits()),
+        (Bool, Half) => each!(|a: u8| f16::from(u8::from(a != 0)).to_bits()),
         (Float, Int) => each!(|a: f32| a as i32),
         (Float, Long) => each!(|a: f32| a as i64),
         (Float, Bool) => each!(|a: f32| u8::from(a != 0.0)),
@@ -136,6 +152,11 @@ pub fn cast(from: Number, to: Number) -> Option<Loop> {
     }
 }
 
+/// Converts the bits of float16 numbers.
+pub fn widen(halves: &[u16], floats: &mut [f32]) {
+    halves.reinterpret_cast::<f16>().convert_to_f32_slice(floats);
+}
+
 /// The loop of `Where`.
 pub fn select(number: Number) -> Loop {
     fn choose<T: Pod>([condition, yes, no]: [&[u8]; OPERANDS], output: &mut [u8]) {
@@ -146,6 +167,7 @@ pub fn select(number: Number) -> Loop {
     }
     match number {
         Number::Bool => choose::<u8>,
+        Number::Half => choose::<u16>,
         Number::Float | Number::Int => choose::<u32>,
         Number::Long => choose::<u64>,
     }
@@ -153,5 +175,6 @@ pub fn select(number: Number) -> Loop {
 
 /// Whether the loop of `name` reads one operand, and not two.
 pub fn is_unary(name: &str) -> bool {
-    "Abs Ceil Cos Floor IsNaN Log Neg Not Reciprocal Sin Sqrt".split(' ').any(|one| one == name)
+    let names = "Abs Atan Ceil Cos Floor IsNaN Log Neg Not Reciprocal Round Sin Softplus Sqrt";
+    names.split(' ').any(|one| one == name)
 }

@@ -41,7 +41,7 @@ impl SimdOp for Softmax<'_> {
 
 /// Keeps many partial results, so that the compiler can put them in a vector.
 #[inline(always)]
-fn fold(row: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+pub(crate) fn fold(row: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let (chunks, rest) = row.as_chunks::<16>();
     let mut partial = [start; 16];
     for chunk in chunks {
@@ -52,15 +52,35 @@ fn fold(row: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     partial.iter().chain(rest).fold(start, |all, &x| combine(all, x))
 }
 
+/// Divides `row` by the root of its mean square, and then scales each element.
+pub fn normalize_by_root(row: &mut [f32], epsilon: f32, scale: &[f32]) {
+    let square = SumSquareSub::new(row, 0.0).dispatch() / row.len() as f32;
+    let factor = (square + epsilon).sqrt().recip();
+    row.iter_mut().zip(scale).for_each(|(x, scale)| *x = *x * factor * scale);
+}
+
+/// Gives `row` a mean of 0 and a variance of 1, and then scales and shifts each of its equal parts.
+pub fn normalize_parts(row: &mut [f32], epsilon: f32, scale: &[f32], shift: &[f32]) {
+    let [_, mean, factor] = statistics(row, epsilon);
+    let parts = row.chunks_exact_mut(row.len() / scale.len());
+    for ((part, scale), shift) in parts.zip(scale).zip(shift) {
+        part.iter_mut().for_each(|x| *x = (*x - mean) * factor * scale + shift);
+    }
+}
+
+/// Takes the first element from all, or else the rounding of a large mean would pass for a
+/// deviation. Returns that element, the mean that is left, and the reciprocal of the deviation.
+fn statistics(row: &mut [f32], epsilon: f32) -> [f32; 3] {
+    let (count, first) = (row.len() as f32, row.first().copied().unwrap_or_default());
+    row.iter_mut().for_each(|x| *x -= first);
+    let mean = Sum::new(row).dispatch() / count;
+    [first, mean, (SumSquareSub::new(row, mean).dispatch() / count + epsilon).sqrt().recip()]
+}
+
 /// Gives `row` a mean of 0 and a variance of 1, and then scales and shifts each element.
 /// Returns the mean that it had, and the reciprocal of its standard deviation.
 pub fn normalize(row: &mut [f32], epsilon: f32, scale: &[f32], shift: Option<&[f32]>) -> [f32; 2] {
-    let count = row.len() as f32;
-    // Otherwise the rounding of a large mean would pass for a deviation.
-    let first = row.first().copied().unwrap_or_default();
-    row.iter_mut().for_each(|x| *x -= first);
-    let mean = Sum::new(row).dispatch() / count;
-    let factor = (SumSquareSub::new(row, mean).dispatch() / count + epsilon).sqrt().recip();
+    let [first, mean, factor] = statistics(row, epsilon);
     row.iter_mut().zip(scale).for_each(|(x, scale)| *x = (*x - mean) * factor * scale);
     row.iter_mut().zip(shift.unwrap_or_default()).for_each(|(x, shift)| *x += shift);
     [first + mean, factor]

@@ -119,7 +119,8 @@ impl ModelFile {
     pub(crate) fn read_at(&self, offset: u64, target: &mut [u8]) -> io::Result<()> {
         match &self.contents {
             Contents::File(file, opened) => {
- require_unchanged(file, opened).and_then(|()| read_range(file, offset, target)) }
+                require_unchanged(file, opened).and_then(|()| read_range(file, offset, target))
+            }
             Contents::Bytes(bytes) => {
                 bytes.get(offset as usize..).unwrap_or_default().read_exact(target)
             }
@@ -129,12 +130,13 @@ impl ModelFile {
 
 impl PartialEq for ModelFile {
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other) || self.path == other.path
-            && match (&self.contents, &other.contents) {
-                (Contents::File(_, ours), Contents::File(_, theirs)) => ours == theirs,
-                (Contents::Bytes(ours), Contents::Bytes(theirs)) => ours == theirs,
-                _ => false,
-            }
+        std::ptr::eq(self, other)
+            || self.path == other.path
+                && match (&self.contents, &other.contents) {
+                    (Contents::File(_, ours), Contents::File(_, theirs)) => ours == theirs,
+                    (Contents::Bytes(ours), Contents::Bytes(theirs)) => ours == theirs,
+                    _ => false,
+                }
     }
 }
 

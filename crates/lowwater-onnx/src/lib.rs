@@ -36,7 +36,7 @@ pub use file::ModelFile;
 pub use folder::Folder;
 pub use infer::window::WindowAxis;
 pub use lower::Lowering;
-pub use model::{Body, Dims, Model, Node, Value, ValueId};
+pub use model::{Body, CONTRIB, Dims, Model, Node, Value, ValueId};
 pub use proto::Metadata;
 pub use signature::{Extent, Port, Signature};
 pub use trace::{Decision, Replay, Runner, Stage, Trace};

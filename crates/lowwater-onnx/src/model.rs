@@ -11,6 +11,9 @@ use crate::{Attribute, AttributeValue, Data, ModelFile, OnnxError, TensorType};
 /// Sizes for named dimensions. An unnamed one goes by its tensor and axis, as in `x[0]`.
 pub type Dims = BTreeMap<String, u64>;
 
+/// The domain of ONNX Runtime's own operators.
+pub const CONTRIB: &str = "com.microsoft";
+
 index_vec::define_index_type! {
     /// A position in [`Model::values`].
     pub struct ValueId = u32;

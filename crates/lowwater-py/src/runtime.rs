@@ -156,16 +156,22 @@ impl Runtime {
         let types = feed.iter().zip(&buffers).map(|(fed, buffer)| tensor_type(fed, buffer));
         let types = types.collect::<Result<Vec<_>, _>>().map_err(|it| raise(&self.path, it))?;
         let lend = |((fed, ty), buffer): ((_, _), &PyUntypedBuffer)| {
-            let ((name, ..), (start, len)): (&Fed, _) = (fed, (buffer.buf_ptr(), buffer.len_bytes()));
+            let ((name, ..), (start, len)): (&Fed, _) =
+                (fed, (buffer.buf_ptr(), buffer.len_bytes()));
             // SAFETY: it is contiguous, and `buffers` keeps it alive. As with ONNX Runtime, no
             // other thread may write to it during the run.
-            let bytes = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), len) } };
+            let bytes = if len == 0 {
+                &[]
+            } else {
+                unsafe { std::slice::from_raw_parts(start.cast(), len) }
+            };
             Input { name, ty, bytes }
         };
         let inputs: Vec<_> = feed.iter().zip(&types).zip(&buffers).map(lend).collect();
 
         let has_budget = self.goal != Goal::default();
-        let limits = Limits::default().scaled(if has_budget { 1.0 } else { Resizable::HURRIED_EFFORT });
+        let limits =
+            Limits::default().scaled(if has_budget { 1.0 } else { Resizable::HURRIED_EFFORT });
         let planning = Options::new(self.goal).with_limits(limits);
         let (executor, threads) = (self.executor, self.threads);
         let settings = Settings { executor, threads, planning, onnxruntime: None };
@@ -205,7 +211,10 @@ fn heeding_signals<T: Send>(
     })
 }
 
-fn tensor_type((name, element, shape, _): &Fed, array: &PyUntypedBuffer) -> Result<TensorType, RuntimeError> {
+fn tensor_type(
+    (name, element, shape, _): &Fed,
+    array: &PyUntypedBuffer,
+) -> Result<TensorType, RuntimeError> {
     let cause = match ElementType::from_name(element) {
         Some(element) if array.is_c_contiguous() => {
             return Ok(TensorType { element, shape: shape.clone() });
@@ -222,7 +231,9 @@ fn raise(path: &std::path::Path, error: RuntimeError) -> PyErr {
         RuntimeError::Plan(DeployError::OverBudget(over)) => {
             BudgetError::new_err((message, over.least.arena_bytes))
         }
-        RuntimeError::OverBudget { least_bytes, .. } => BudgetError::new_err((message, least_bytes)),
+        RuntimeError::OverBudget { least_bytes, .. } => {
+            BudgetError::new_err((message, least_bytes))
+        }
         RuntimeError::Unsupported { .. } | RuntimeError::Model(OnnxError::Shapeless { .. }) => {
             UnplannableError::new_err(message)
         }

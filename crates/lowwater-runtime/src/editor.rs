@@ -1,6 +1,6 @@
 //! Adds values and nodes to a model, under names that are new.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use lowwater_onnx::{
     Attribute, AttributeValue, Data, ElementType, Model, Node, TensorType, Value, ValueId,
@@ -14,6 +14,8 @@ pub(crate) struct Editor {
     /// Each name in use, and how often it has been asked for.
     names: HashMap<String, usize>,
     pub derived: Vec<Derived>,
+    /// Constants on whose elements the edits rest.
+    pub used_up: HashSet<ValueId>,
 }
 
 /// An added value whose shape follows another's, at any sizes.
@@ -36,7 +38,7 @@ impl Editor {
         let values = model.values.iter().map(|value| &value.name);
         let names = values.chain(model.nodes.iter().map(|node| &node.name));
         let names = names.map(|name| (name.clone(), 1)).collect();
-        Self { model, names, derived: Vec::new() }
+        Self { model, names, derived: Vec::new(), used_up: HashSet::new() }
     }
 
     pub fn shape(&self, id: ValueId) -> &[usize] {
@@ -71,6 +73,13 @@ impl Editor {
         let name = self.claim(format!("{}:{role}", self.model.values[like].name));
         let ty = TensorType { element: self.model.values[like].ty.element, shape };
         self.model.values.push(Value { name, ty, constant: None })
+    }
+
+    /// A value with the shape of `from`, and another element type.
+    pub fn retyped(&mut self, from: ValueId, element: ElementType) -> ValueId {
+        let id = self.alike(from, &element.to_string());
+        self.model.values[id].ty.element = element;
+        id
     }
 
     pub fn floats(&mut self, like: ValueId, shape: Vec<usize>, floats: &[f32]) -> ValueId {

@@ -38,6 +38,7 @@ mod program;
 mod resizable;
 mod session;
 mod weights;
+mod widen;
 
 pub use buffer::Buffer;
 pub use error::RuntimeError;

@@ -36,9 +36,8 @@ pub(crate) type Origins = IndexSlice<ValueId, [ValueId]>;
 
 impl Lowered {
     pub fn new(
-        Editor { model, derived, .. }: Editor,
+        Editor { model, derived, used_up, .. }: Editor,
         is_guest: impl Fn(&Node) -> bool,
-        used_up: HashSet<ValueId>,
         backends: Backends,
         weights: &Weights,
     ) -> Result<Self, RuntimeError> {
@@ -83,8 +82,10 @@ impl Lowered {
         backends: Backends,
     ) -> Result<Vec<bool>, RuntimeError> {
         let stale: Vec<_> = self.model.nodes.iter().map(is_stale).collect();
-        for (index, node) in self.model.nodes.iter().enumerate().filter(|&(index, _)| stale[index]) {
-            self.operators[index] = self.operator(node, self.operators[index].is_guest, backends)?;
+        for (index, node) in self.model.nodes.iter().enumerate().filter(|&(index, _)| stale[index])
+        {
+            self.operators[index] =
+                self.operator(node, self.operators[index].is_guest, backends)?;
         }
         Ok(stale)
     }
@@ -162,7 +163,8 @@ fn is_same(old: &Value, new: &Value) -> bool {
 fn refusal(model: &Model, node: &Node, cause: String, backends: Backends) -> RuntimeError {
     let Backends { host, guest } = backends;
     for member in node.bodies.iter().flat_map(|body| &body.nodes) {
-        if let (Err(first), Err(second)) = (host.accepts(model, member), guest.accepts(model, member))
+        if let (Err(first), Err(second)) =
+            (host.accepts(model, member), guest.accepts(model, member))
         {
             let cause = format!("{}: {first}; {}: {second}", host.name(), guest.name());
             return RuntimeError::unsupported(model, member, cause);

@@ -1,7 +1,7 @@
 //! The arena, and one step's access to it. All aliasing of its bytes is decided here.
 
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::slice;
 use std::sync::Arc;
 
@@ -111,7 +111,11 @@ impl Memory<'_> {
         let block = &self.blocks[*block];
         assert!(range.start <= range.end && range.end <= block.len);
         // An empty slice may have any address, and must still suit any element.
-        if range.is_empty() { std::ptr::dangling::<u128>().cast() } else { block.start.wrapping_add(range.start) }
+        if range.is_empty() {
+            std::ptr::dangling::<u128>().cast()
+        } else {
+            block.start.wrapping_add(range.start)
+        }
     }
 
     fn target(&self, span: &Span) -> *mut u8 {
@@ -126,6 +130,17 @@ pub(crate) struct Operands<'a> {
     places: &'a Places,
 }
 
+/// Operands that can only be read.
+pub(crate) struct Reader<'a>(Operands<'a>);
+
+impl<'a> Deref for Reader<'a> {
+    type Target = Operands<'a>;
+
+    fn deref(&self) -> &Operands<'a> {
+        &self.0
+    }
+}
+
 impl<'a> Operands<'a> {
     fn place(&self, position: usize) -> Option<&'a Place> {
         self.places.inputs.get(position)?.as_ref()
@@ -133,6 +148,11 @@ impl<'a> Operands<'a> {
 
     fn target(&self, position: usize) -> &'a Span {
         self.places.outputs[position].as_ref().expect("a kernel writes only outputs that it has")
+    }
+
+    /// A handle that can go on reading inputs while an output is lent.
+    pub fn reader(&self) -> Reader<'a> {
+        Reader(Self { ..*self })
     }
 
     pub fn allowance(&self) -> &'a Allowance {
@@ -162,18 +182,24 @@ impl<'a> Operands<'a> {
         }
     }
 
+    pub fn has_output(&self, position: usize) -> bool {
+        matches!(self.places.outputs.get(position), Some(Some(_)))
+    }
+
     pub fn output<T: Pod>(&mut self, position: usize) -> &mut [T] {
         self.output_and_workspace::<T, u8>(position).0
     }
 
-    pub fn output_and_workspace<T: Pod, W: Pod>(&mut self, position: usize) -> (&mut [T], &mut [W]) {
+    pub fn output_and_workspace<T: Pod, W: Pod>(
+        &mut self,
+        position: usize,
+    ) -> (&mut [T], &mut [W]) {
         let (output, workspace) = (self.target(position), &self.places.workspace);
         assert!(!overlap(output, workspace));
         // SAFETY: they are in bounds and apart, `optional` lends nothing that overlaps them, and
         // they hold the only borrow of `self`.
-        let lend = |span| unsafe {
-slice::from_raw_parts_mut(self.memory.target(span), span.range.len())
-        };
+        let lend =
+            |span| unsafe { slice::from_raw_parts_mut(self.memory.target(span), span.range.len()) };
         (cast_slice_mut(lend(output)), cast_slice_mut(lend(workspace)))
     }
 

@@ -4,13 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use lowwater::graph::OpId;
 use lowwater::segment::{self, Rules, Support};
-use lowwater_onnx::{Lowering, Model, Node, ValueId};
+use lowwater_onnx::{Lowering, Model, Node};
 
 use crate::RuntimeError;
 use crate::backend::Backends;
 use crate::editor::Editor;
 use crate::lowered::Lowered;
 use crate::weights::Weights;
+use crate::widen::widen;
 
 /// The host runs all that it accepts, and the guest runs segments of the rest.
 pub(crate) fn lower(
@@ -21,6 +22,7 @@ pub(crate) fn lower(
     let Backends { host, guest } = backends;
     let results: Vec<_> = model.outputs.iter().map(|&(_, id)| id).collect();
     let mut editor = Editor::new(model);
+    widen(&mut editor, host);
     let is_guests = |node| host.accepts(&editor.model, node).is_err();
     let groups = groups(&editor.model, &Vec::from_iter(editor.model.nodes.iter().map(is_guests)))?;
     let mut exported: HashSet<_> = results.iter().copied().collect();
@@ -43,32 +45,8 @@ pub(crate) fn lower(
         }
         nodes.extend(group);
     }
-    let before = constant_reads(&editor.model, &nodes);
     editor.model.nodes = host.lower(&mut editor, nodes, &results).map_err(refusal(host.name()))?;
-    let after = constant_reads(&editor.model, &editor.model.nodes);
-    let used_up = before.into_iter().filter(|(id, reads)| after.get(id) < Some(reads));
-    let used_up = used_up.map(|(id, _)| id).collect();
-    Lowered::new(editor, |node| guests.contains(&node.name), used_up, backends, weights)
-}
-
-/// How often each constant is read, but for operands that do no more than set a shape.
-fn constant_reads(model: &Model, nodes: &[Node]) -> HashMap<ValueId, usize> {
-    let mut counts = HashMap::new();
-    for node in nodes {
-        let read = node.reads().take(if sets_shape(node) { 1 } else { usize::MAX });
-        for id in read.filter(|&id| model.values[id].constant.is_some()) {
-            *counts.entry(id).or_default() += 1;
-        }
-    }
-    counts
-}
-
-/// Whether the output's shape says all that the node's second input does.
-pub(crate) fn sets_shape(node: &Node) -> bool {
-    matches!(
-        node.standard_type(),
-        "Reshape" | "Squeeze" | "Unsqueeze" | "Expand" | "Tile" | "Split"
-    )
+    Lowered::new(editor, |node| guests.contains(&node.name), backends, weights)
 }
 
 /// The guest's segments and the host's single nodes, in a valid order.

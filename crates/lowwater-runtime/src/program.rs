@@ -85,7 +85,8 @@ impl Program {
             }
         };
         self.inputs = model.inputs.iter().map(|&id| span(None, id)).collect();
-        let mut latest: HashMap<_, _> = model.inputs.iter().copied().zip(self.inputs.clone()).collect();
+        let mut latest: HashMap<_, _> =
+            model.inputs.iter().copied().zip(self.inputs.clone()).collect();
         // The old steps stay until the end, and so do their weights.
         let mut steps = Vec::new();
         for (step, operator) in layout.schedule.iter().map(|op| op.index()).enumerate() {
@@ -181,7 +182,9 @@ impl Program {
                     fit(place, id, kernel.packing(at))?;
                 }
             }
-            for (span, &id) in places.outputs.iter_mut().flatten().zip(node.outputs.iter().flatten()) {
+            for (span, &id) in
+                places.outputs.iter_mut().flatten().zip(node.outputs.iter().flatten())
+            {
                 cut(span, model.values[id].ty.bytes());
             }
             cut(&mut places.workspace, kernel.workspace_bytes);
@@ -260,7 +263,8 @@ mod tests {
         let model =
             Model { nodes, inputs: vec![a, b], outputs: vec![("y".into(), y)], ..editor.model };
         let arena_bytes = |backend: &dyn Backend| {
-            let (backends, weights) = (Backends { host: backend, guest: backend }, &mut <_>::default());
+            let (backends, weights) =
+                (Backends { host: backend, guest: backend }, &mut <_>::default());
             let mut means = Means { backends, weights, options: <_>::default() };
             Program::new(model.clone(), Ports::InArena, &mut means).unwrap().layout.arena_bytes
         };

@@ -13,8 +13,8 @@ use lowwater_onnx::{Data, Model, Value, ValueId};
 use crate::RuntimeError;
 use crate::memory::ALIGNMENT;
 
-/// The floats of a weight that are held twice while it is rearranged, unless one row has more.
-const STAGED_FLOATS: usize = 1 << 16;
+/// The bytes of a weight that are held twice while it is rearranged, unless one row has more.
+const STAGED_BYTES: usize = 1 << 18;
 
 /// What tells the constants of one file apart, at any input sizes.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -57,14 +57,14 @@ pub(crate) struct Constant {
 
 impl Constant {
     fn read(data: &Data, packing: Option<Packing>) -> io::Result<Self> {
-        let (mut block, room) = (Vec::new(), data.byte_count() + ALIGNMENT);
-        block.try_reserve_exact(room)?;
-        block.resize(room, 0u8);
+        let bytes = packing.map_or(data.byte_count(), |it| it.packed_bytes(data.byte_count()));
+        let block = bytemuck::try_zeroed_vec::<u8>(bytes + ALIGNMENT);
+        let mut block = block.map_err(|()| io::ErrorKind::OutOfMemory)?;
         let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        let range = start..start + data.byte_count();
+        let range = start..start + bytes;
         let target = &mut block[range.clone()];
         match packing.filter(|_| !target.is_empty()) {
-            Some(packing) => read_packed(data, packing, cast_slice_mut(target))?,
+            Some(packing) => read_packed(data, packing, target)?,
             None => data.read_at(0, target)?,
         }
         Ok(Self { block, range, packing })
@@ -132,13 +132,14 @@ pub(crate) fn total_bytes<'a>(constants: impl Iterator<Item = &'a Arc<Constant>>
     constants.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| it.len() as u64).sum()
 }
 
-fn read_packed(data: &Data, packing: Packing, target: &mut [f32]) -> io::Result<()> {
-    let length = packing.row_length();
-    let mut staged = vec![0.0; STAGED_FLOATS.next_multiple_of(length).min(target.len())];
-    for start in (0..target.len()).step_by(staged.len()) {
-        staged.truncate(target.len() - start);
-        data.read_at(start * size_of::<f32>(), cast_slice_mut(&mut staged))?;
-        packing.place(start / length, &staged, target);
+fn read_packed(data: &Data, packing: Packing, target: &mut [u8]) -> io::Result<()> {
+    let (length, total) = (packing.row_bytes(), data.byte_count());
+    let step = STAGED_BYTES.next_multiple_of(length).min(total);
+    let mut words = vec![0_u32; step.div_ceil(4)];
+    for start in (0..total).step_by(step) {
+        let staged = &mut cast_slice_mut(&mut words)[..step.min(total - start)];
+        data.read_at(start, staged)?;
+        packing.place(start / length, staged, target);
     }
     Ok(())
 }

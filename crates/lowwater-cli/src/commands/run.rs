@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use lowwater::deploy::DeployError;
 use lowwater::{Goal, Options};
 use lowwater_onnx::{Dims, ModelFile, TensorType};
-use lowwater_runtime::{Executor, Footprint, Input, Output, Resizable, RuntimeError, Session, Settings, StepTime};
+use lowwater_runtime::{
+    Executor, Footprint, Input, Output, Resizable, RuntimeError, Session, Settings, StepTime,
+};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, BadInput, bytes};
@@ -69,7 +71,8 @@ pub fn run(arguments: &Arguments) -> Result<Answer, BadInput> {
     let mut deliver = |outputs: &[Output], elapsed| {
         written = write(arguments, outputs, &read, elapsed, &mut answer);
     };
-    let (error, least_bytes, is_proved) = match execute(arguments, file, dims, arrays, &mut deliver) {
+    let (error, least_bytes, is_proved) = match execute(arguments, file, dims, arrays, &mut deliver)
+    {
         Ok(report) => {
             written?;
             report.add_to(&mut answer, arguments.profile);
@@ -105,7 +108,9 @@ fn execute(
 
     let names = || arguments.inputs.iter().map(|input| input.0.as_str());
     let mut staged = Resizable::new(file, dims, &settings)?;
-    if let Some(model) = staged.fixed_model(&Vec::from_iter(names().zip(arrays.iter().map(|it| &it.0))))? {
+    if let Some(model) =
+        staged.fixed_model(&Vec::from_iter(names().zip(arrays.iter().map(|it| &it.0))))?
+    {
         drop(staged);
         let mut session = Session::new(model, &settings)?;
         drop(progress);
@@ -126,7 +131,8 @@ fn execute(
     let started = Instant::now();
     let results = staged.run(&Vec::from_iter(inputs), &settings)?;
     let outputs = staged.signature().outputs.iter().zip(&results);
-    let outputs = outputs.map(|(port, it)| Output { name: &port.name, ty: &it.ty, bytes: &it.bytes });
+    let outputs =
+        outputs.map(|(port, it)| Output { name: &port.name, ty: &it.ty, bytes: &it.bytes });
     deliver(&Vec::from_iter(outputs), started.elapsed());
     let footprint = staged.footprint().expect("it has run");
     Ok(Report::new(footprint, staged.repeats(), staged.profile()))
@@ -194,12 +200,17 @@ struct Report {
 }
 
 impl Report {
-    fn new<'a>(footprint: Footprint, repeats: usize, profile: impl Iterator<Item = StepTime<'a>>) -> Self {
+    fn new<'a>(
+        footprint: Footprint,
+        repeats: usize,
+        profile: impl Iterator<Item = StepTime<'a>>,
+    ) -> Self {
         let mut report = Self { footprint, repeats, segments: 0, steps: Vec::new() };
         for StepTime { name, kind, backend, time } in profile {
             let line = format!("{:>13}  {backend:<12}{kind:<20}{name}", milliseconds(time));
             let seconds = time.as_secs_f64();
-            let record = json!({"name": name, "kind": kind, "backend": backend, "seconds": seconds});
+            let record =
+                json!({"name": name, "kind": kind, "backend": backend, "seconds": seconds});
             report.steps.push((line, record));
             report.segments += usize::from(backend != "native");
         }
@@ -212,7 +223,10 @@ impl Report {
         answer.row("arena", bytes(footprint.arena_bytes));
         answer.row("steps", format!("{}, of which {repeats} are repeats", steps.len()));
         if let Some(held) = footprint.onnxruntime_bytes.map(bytes) {
-            answer.row("fallback", format!("{segments} in ONNX Runtime, whose own tensors took {held}"));
+            answer.row(
+                "fallback",
+                format!("{segments} in ONNX Runtime, whose own tensors took {held}"),
+            );
         }
         answer.field("weight_bytes", footprint.weight_bytes);
         answer.field("arena_bytes", footprint.arena_bytes);

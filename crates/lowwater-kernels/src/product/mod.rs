@@ -1,6 +1,8 @@
 //! Matrix products and convolutions, as one kernel. Its left operand is read where it lies, a
 //! run of channels at a time, so there is no unfolded copy of an image and no scratch space.
 
+mod dots;
+mod narrow;
 mod packing;
 mod tile;
 
@@ -10,14 +12,16 @@ use rten_simd::SimdOp;
 
 use crate::activation::Clamp;
 use crate::{Activation, Window, Workers};
-pub use packing::Packing;
+use dots::Dots;
+pub use narrow::{Blocks, Narrow};
+pub use packing::{Packing, Stored};
 use packing::{Panel, WIDEST};
 use tile::{Block, Place, Run, TALL};
 
 /// The most rows of the weights that one pass uses, so that they stay in the second-level cache.
 const BLOCK_DEPTH: usize = 1024;
-/// The same for weights that a pass must rearrange first.
-const STAGED_DEPTH: usize = 128;
+/// The most weights that a pass rearranges or widens first.
+const STAGED_FLOATS: usize = 96 * WIDEST;
 /// The most runs in one pass.
 const BLOCK_RUNS: usize = 64;
 /// Output rows that share each pass.
@@ -56,12 +60,14 @@ pub enum WeightOrder {
 }
 
 /// What a kernel with weights reads.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Factors<'a> {
     /// Pixels or rows.
     pub input: &'a [f32],
     /// In the order that the kernel asks for.
     pub weights: &'a [f32],
+    /// What a product reads in place of `weights`.
+    pub narrow: Option<Narrow<'a>>,
     /// One for each output channel.
     pub bias: Option<&'a [f32]>,
 }
@@ -82,10 +88,16 @@ impl Product {
 
     /// Panics if a slice has the wrong length.
     pub fn run(&self, factors: Factors, output: &mut [f32], workers: &Workers) {
-        assert_eq!([factors.input.len(), factors.weights.len(), output.len()], self.sizes());
+        let [inputs, weights, outputs] = self.sizes();
+        assert_eq!([factors.input.len(), output.len()], [inputs, outputs]);
+        assert!(factors.narrow.is_some() || factors.weights.len() == weights);
         assert!(factors.bias.is_none_or(|bias| bias.len() == self.groups * self.columns));
         if output.is_empty() {
             return;
+        }
+        let is_one_row = self.window == Window::pointwise(1) && self.groups == 1;
+        if is_one_row && self.order == WeightOrder::ByColumn && factors.narrow.is_none() {
+            return self.dots(factors, output, workers);
         }
         let work = output.len() * self.window.taps() * self.channels;
         let threads = workers.count().min(work / LEAST_WORK);
@@ -102,6 +114,19 @@ impl Product {
             let top = task / across / self.groups * height;
             let chosen = panels * part / across..panels * (part + 1) / across;
             self.rectangle(factors, output, group, top..rows.min(top + height), chosen);
+        });
+    }
+
+    fn dots(&self, factors: Factors, output: &mut [f32], workers: &Workers) {
+        workers.for_each_piece(output, 1, self.channels / 4, &|first, sums| {
+            if !self.accumulates {
+                sums.fill(0.0);
+            }
+            let columns = &factors.weights[first * self.channels..];
+            Dots { row: factors.input, columns, sums }.dispatch();
+            let bias = factors.bias.map_or(&[][..], |bias| &bias[first..]);
+            sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            self.activation.apply(sums);
         });
     }
 
@@ -126,18 +151,25 @@ impl Product {
         let mut staged = None;
         for panel in Panel::all(self.columns).take(panels.end).skip(panels.start) {
             let column = group * self.columns + panel.first;
+            let is_staged = factors.narrow.is_some() || self.order == WeightOrder::ByColumn;
+            let most = if is_staged { STAGED_FLOATS / panel.width } else { usize::MAX };
             let mut done = 0;
             loop {
-                let (count, end) = self.next_runs(done, &mut runs);
+                let (count, end) = self.next_runs(done, most.min(BLOCK_DEPTH), &mut runs);
                 let from = |start| factors.weights.get(start..).unwrap_or_default();
                 let (weights, weight_stride) = match self.order {
-                    WeightOrder::Panels => (from(column * depth + done * panel.width), panel.width),
-                    WeightOrder::ByRow => (from(column + done * width), width),
-                    WeightOrder::ByColumn => {
-                        let staged = staged.get_or_insert([[0.0; WIDEST]; STAGED_DEPTH]);
-                        self.stage(&from(column * depth)[..panel.width * depth], done..end, staged);
-                        (staged.as_flattened(), WIDEST)
+                    _ if is_staged => {
+                        let staged = staged.get_or_insert_with(|| [0.0; STAGED_FLOATS]);
+                        let staged = &mut staged[..(end - done) * panel.width];
+                        let (panel, rows) = (Panel { first: column, ..panel }, done..end);
+                        match factors.narrow {
+                            Some(narrow) => narrow.stage(self, panel, rows, staged),
+                            None => self.gather(factors.weights, panel, rows, staged, |x| x),
+                        }
+                        (&*staged, panel.width)
                     }
+                    WeightOrder::Panels => (from(column * depth + done * panel.width), panel.width),
+                    _ => (from(column + done * width), width),
                 };
                 let block = Block {
                     window: &self.window,
@@ -169,20 +201,26 @@ impl Product {
         }
     }
 
-    /// Gathers some rows of a panel from its `columns`.
-    fn stage(&self, columns: &[f32], rows: Range<usize>, staged: &mut [[f32; WIDEST]]) {
-        let taps = self.window.taps();
-        for (row, target) in rows.zip(staged) {
-            let first = row % self.channels * taps + row / self.channels;
-            let weights = columns[first..].iter().step_by(self.channels * taps);
-            target.iter_mut().zip(weights).for_each(|(target, &weight)| *target = weight);
+    /// Gathers some rows of a panel from weights that lie by column.
+    fn gather<T: Copy>(
+        &self,
+        weights: &[T],
+        panel: Panel,
+        rows: Range<usize>,
+        staged: &mut [f32],
+        widen: impl Fn(T) -> f32,
+    ) {
+        let (taps, depth) = (self.window.taps(), self.window.taps() * self.channels);
+        for (row, target) in rows.zip(staged.chunks_exact_mut(panel.width)) {
+            let first = panel.first * depth + row % self.channels * taps + row / self.channels;
+            let weights = weights[first..].iter().step_by(depth);
+            target.iter_mut().zip(weights).for_each(|(target, &weight)| *target = widen(weight));
         }
     }
 
     /// Lists one pass's runs from row `start` of the weights. Returns their count and their end.
-    fn next_runs(&self, start: usize, runs: &mut [Run; BLOCK_RUNS]) -> (usize, usize) {
+    fn next_runs(&self, start: usize, most: usize, runs: &mut [Run; BLOCK_RUNS]) -> (usize, usize) {
         let [_, height, width] = self.window.axes.map(|axis| axis.kernel);
-        let most = if self.order == WeightOrder::ByColumn { STAGED_DEPTH } else { BLOCK_DEPTH };
         let end = (self.window.taps() * self.channels).min(start + most);
         let (mut count, mut at) = (0, start);
         while at < end && count < BLOCK_RUNS {

@@ -1,7 +1,10 @@
-//! The order in which kernels read constant weights. It has no padding, so it takes no more room.
+//! The order in which kernels read constant weights. Only integers' has padding.
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
+
+use crate::integer::WIDTH;
 
 /// Columns that one tile computes together: whole vectors, or less than one.
 #[derive(Clone, Copy)]
@@ -42,6 +45,19 @@ impl Panel {
     }
 }
 
+/// What the elements of packed weights are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Stored {
+    /// Of this many bytes, which is 1, 2 or 4, and unchanged.
+    Plain(usize),
+    /// Bytes for an [`IntegerProduct`](crate::integer::IntegerProduct), which keeps two rows side
+    /// by side. Unsigned ones become 128 less.
+    Pairs {
+        /// Whether the source is of `i8`, or else of `u8`.
+        is_signed: bool,
+    },
+}
+
 /// A rearrangement of weights, which can be done a few rows of the source at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packing {
@@ -56,28 +72,90 @@ pub struct Packing {
     /// Whether the target is cut into the panels of a [`Product`](super::Product), or else is
     /// `[taps, channels, columns]`.
     pub panels: bool,
+    /// What it rearranges.
+    pub stored: Stored,
 }
 
 impl Packing {
-    /// The length of a row of the source.
-    pub fn row_length(&self) -> usize {
+    /// The bytes of a row of the source.
+    pub fn row_bytes(&self) -> usize {
+        self.row_length() * if let Stored::Plain(width) = self.stored { width } else { 1 }
+    }
+
+    fn row_length(&self) -> usize {
         if self.is_by_column { self.channels * self.taps } else { self.columns }
     }
 
-    /// For a matrix that was stored by column and is now in panels: a function that copies out a
-    /// row of the source, given the packed floats and the row's number.
-    pub fn row_reader(self) -> Option<impl Fn(&[f32], usize, &mut [f32]) + Send + Sync> {
+    /// The bytes of the target, given those of the source.
+    pub fn packed_bytes(&self, bytes: usize) -> usize {
+        let depth = self.channels * self.taps;
+        match self.stored {
+            Stored::Pairs { .. } if bytes > 0 => {
+                let groups = bytes / (depth * self.columns);
+                groups * self.columns.next_multiple_of(WIDTH) * depth.next_multiple_of(2)
+            }
+            _ => bytes,
+        }
+    }
+
+    /// For a matrix of floats that was stored by column and is now in panels: a function that
+    /// copies out a row of the source, given the packed bytes and the row's number.
+    pub fn row_reader(self) -> Option<impl Fn(&[u8], usize, &mut [u8]) + Send + Sync> {
+        fn copy<T: Pod>(packed: &[u8], first: usize, step: usize, target: &mut [u8]) {
+            let lane = cast_slice::<u8, T>(packed)[first..].iter().step_by(step);
+            cast_slice_mut(target).iter_mut().zip(lane).for_each(|(to, &x)| *to = x);
+        }
+        let copy = match self.stored {
+            Stored::Plain(2) => copy::<u16>,
+            Stored::Plain(4) => copy::<u32>,
+            _ => return None,
+        };
         let panels: Vec<_> = Panel::all(self.columns).collect();
-        let read = move |packed: &[f32], row: usize, target: &mut [f32]| {
+        let read = move |packed: &[u8], row: usize, target: &mut [u8]| {
             let panel = panels[panels.partition_point(|panel| panel.first <= row) - 1];
-            let lane = &packed[panel.first * self.channels + row - panel.first..];
-            target.iter_mut().zip(lane.iter().step_by(panel.width)).for_each(|(to, &x)| *to = x);
+            copy(packed, panel.first * self.channels + row - panel.first, panel.width, target);
         };
         (self.is_by_column && self.panels && self.taps == 1).then_some(read)
     }
 
-    /// Puts `rows`, which start at row `first` of the source, in their places in `target`.
-    pub fn place(&self, first: usize, rows: &[f32], target: &mut [f32]) {
+    /// Puts `rows`, which start at row `first` of the source, in their places in `target`. Both
+    /// are aligned, and the target starts as zeros.
+    pub fn place(&self, first: usize, rows: &[u8], target: &mut [u8]) {
+        match self.stored {
+            Stored::Plain(1) => self.place_plain(first, rows, target),
+            Stored::Plain(2) => {
+                self.place_plain::<u16>(first, cast_slice(rows), cast_slice_mut(target))
+            }
+            Stored::Plain(_) => {
+                self.place_plain::<u32>(first, cast_slice(rows), cast_slice_mut(target))
+            }
+            Stored::Pairs { is_signed } => self.place_pairs(first, rows, target, is_signed),
+        }
+    }
+
+    fn place_pairs(&self, first: usize, rows: &[u8], target: &mut [u8], is_signed: bool) {
+        let height = (self.channels * self.taps).next_multiple_of(2);
+        let mut put = |column: usize, row: usize, byte: u8| {
+            let panel = column / WIDTH * WIDTH * height;
+            let at = panel + row / 2 * 2 * WIDTH + column % WIDTH * 2 + row % 2;
+            target[at] = if is_signed { byte } else { byte ^ 0x80 };
+        };
+        for (index, row) in (first..).zip(rows.chunks_exact(self.row_length())) {
+            if !self.is_by_column {
+                row.iter().enumerate().for_each(|(column, &byte)| put(column, index, byte));
+                continue;
+            }
+            let group = index / self.columns * self.columns.next_multiple_of(WIDTH);
+            let column = group + index % self.columns;
+            for (channel, taps) in row.chunks_exact(self.taps).enumerate() {
+                for (tap, &byte) in taps.iter().enumerate() {
+                    put(column, tap * self.channels + channel, byte);
+                }
+            }
+        }
+    }
+
+    fn place_plain<T: Copy>(&self, first: usize, rows: &[T], target: &mut [T]) {
         let whole = Panel { first: 0, width: self.columns };
         let panels = if self.panels { Panel::all(self.columns).collect() } else { vec![whole] };
         let depth = self.channels * self.taps;

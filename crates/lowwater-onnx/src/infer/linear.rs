@@ -13,8 +13,8 @@ pub(super) fn matmul(call: &Call, right_position: usize) -> Result<Shape, Gap> {
     Ok([&broadcast(left_batch, right_batch)?, rows, &right_matrix[1..]].concat())
 }
 
-pub(super) fn gemm(call: &Call) -> Result<Shape, Gap> {
-    let (mut left, mut right) = (call.shape_from_rank(0, 1)?, call.sizes::<2>(1)?);
+pub(super) fn gemm(call: &Call, right_position: usize) -> Result<Shape, Gap> {
+    let (mut left, mut right) = (call.shape_from_rank(0, 1)?, call.sizes::<2>(right_position)?);
     ensure!(left.len() == 2 || call.node.opset >= 29, "input 0 has shape {left:?}, not a matrix's");
     if call.flag("transA", false)? && left.len() >= 2 {
         let rank = left.len();

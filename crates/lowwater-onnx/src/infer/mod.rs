@@ -12,6 +12,7 @@ macro_rules! ensure {
 }
 
 mod call;
+mod contrib;
 pub(crate) mod control;
 pub(crate) mod elementwise;
 pub(crate) mod indexing;
@@ -59,6 +60,7 @@ fn outputs(call: &Call) -> Outputs {
     let like_input = |shape: Shape| Ok(vec![(call.element(0)?, shape)]);
     let shaped_as_input = |element| Ok(vec![(element, call.shape(0)?)]);
     match call.node.standard_type() {
+        "" if call.node.domain == crate::CONTRIB => contrib::outputs(call),
         name if elementwise::covers(name) => elementwise::outputs(call),
         name if reduce::covers(name) => reduce::reduction(call),
         "Identity"
@@ -144,7 +146,7 @@ fn outputs(call: &Call) -> Outputs {
         "MatMul" => like_input(linear::matmul(call, 1)?),
         "MatMulInteger" => Ok(vec![(Int32, linear::matmul(call, 1)?)]),
         "QLinearMatMul" => Ok(vec![(call.element(7)?, linear::matmul(call, 3)?)]),
-        "Gemm" => like_input(linear::gemm(call)?),
+        "Gemm" => like_input(linear::gemm(call, 1)?),
         "Einsum" => like_input(linear::einsum(call)?),
         "Det" => like_input(linear::determinant(call)?),
 

@@ -22,7 +22,9 @@ fn multiplications(model: &Model, node: &Node) -> Option<u64> {
         "Conv" | "ConvInteger" | "DeformConv" => (output, per_filter(input(1)?)?),
         "QLinearConv" => (output, per_filter(input(3)?)?),
         "ConvTranspose" => (input(0)?, per_filter(input(1)?)?),
-        "MatMul" | "MatMulInteger" | "QLinearMatMul" => (output, *input(0)?.shape.last()?),
+        "MatMul" | "MatMulNBits" | "MatMulInteger" | "QLinearMatMul" => {
+            (output, *input(0)?.shape.last()?)
+        }
         "Gemm" => (output, input(0)?.elements().checked_div(*output.shape.first()?)?),
         _ => return None,
     };

@@ -28,7 +28,8 @@ pub(crate) struct ModelProto<'a> {
 
 impl ModelProto<'_> {
     pub fn weight_files(&self) -> BTreeSet<PathBuf> {
-        let mut graphs: Vec<_> = self.functions.iter().map(|it| &it.body).chain([&self.graph]).collect();
+        let mut graphs: Vec<_> =
+            self.functions.iter().map(|it| &it.body).chain([&self.graph]).collect();
         let mut tensors = Vec::new();
         while let Some(graph) = graphs.pop() {
             tensors.extend(graph.initializers.iter().map(|(_, tensor)| tensor));

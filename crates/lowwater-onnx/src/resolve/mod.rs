@@ -293,7 +293,8 @@ impl<'p> Resolver<'p> {
         let is_measuring = is_staged && matches!(node.standard_type(), "Shape" | "Size");
         let may_fold = self.folded_bytes < MAX_FOLDED_BYTES || is_measuring;
         let folded = may_fold.then(|| fold::outputs(&call, &types)).flatten();
-        let is_constant = folded.is_some() && (is_staged || !is_bounded && !call.needed_weight_file());
+        let is_constant =
+            folded.is_some() && (is_staged || !is_bounded && !call.needed_weight_file());
         let read_failure = call.read_failure.into_inner().filter(|_| !is_staged);
         let sizes = folded.iter().flatten().map(Data::byte_count);
         // Anything larger is a weight under another name.

@@ -72,7 +72,8 @@ impl<'p> Staging<'p> {
 
     /// Keeps a node whose outputs have types, unless it is folded alike in every run.
     pub fn add(&mut self, model: &mut Model, node: Node, is_folded: bool) {
-        let varies = |id: ValueId| model.values[id].constant.is_none() || model.varying.contains(&id);
+        let varies =
+            |id: ValueId| model.values[id].constant.is_none() || model.varying.contains(&id);
         if is_folded && !node.reads().any(varies) {
             return;
         }
@@ -112,7 +113,15 @@ impl<'p> Staging<'p> {
         self.held.extend(&results);
         let foreseen = self.outputs.iter().copied().filter(|id| !self.unforeseen.contains(id));
         let foreseen = foreseen.collect();
-        self.stages.push(Stage { entries, results, unread, released, is_by_data, foreseen, unsized_node });
+        self.stages.push(Stage {
+            entries,
+            results,
+            unread,
+            released,
+            is_by_data,
+            foreseen,
+            unsized_node,
+        });
     }
 
     fn run_last(&mut self, model: &Model) -> Result<Vec<TensorType>, OnnxError> {

@@ -54,6 +54,35 @@ impl<'a> Call<'a> {
         other.map_or(Ok(()), |element| Err(format!("{element} is not supported")))
     }
 
+    /// The same, but that input 1 may be of float16. Returns whether it is.
+    pub fn require_floats_or_halves(self) -> Result<bool, String> {
+        let is_half = self.input(1)?.element == ElementType::Float16;
+        let mut rest = self.node.clone();
+        rest.inputs[1].take_if(|_| is_half);
+        Call { node: &rest, ..self }.require_floats().map(|()| is_half)
+    }
+
+    /// Refuses an input that is given and is not of `element`, or has none of these `counts`.
+    pub fn require_list(
+        self,
+        position: usize,
+        element: ElementType,
+        counts: &[usize],
+    ) -> Result<(), String> {
+        match self.input(position) {
+            Ok(ty) if ty.element != element || !counts.contains(&ty.elements()) => {
+                Err(format!("{ty} is not supported as input {position}"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// How many elements lie before `axis` of the first input, along it and after it.
+    pub fn around(self, axis: usize) -> Result<[usize; 3], String> {
+        let shape = self.shape(0)?;
+        Ok([shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()])
+    }
+
     pub fn constant(self, position: usize) -> Result<Vec<u8>, String> {
         let data = self.model.values[self.id(position)?].constant.as_ref();
         let data = data.ok_or_else(|| format!("input {position} must be a constant"))?;

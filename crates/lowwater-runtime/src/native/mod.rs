@@ -21,12 +21,7 @@ impl Backend for Native {
     /// Lowers the node alone and makes its kernels, so that no second list of rules can drift.
     fn accepts(&self, model: &Model, node: &Node) -> Result<(), String> {
         claims::check(node)?;
-        let (mut alone, mut node) = (Model::default(), node.clone());
-        for id in node.inputs.iter_mut().chain(&mut node.outputs).flatten() {
-            *id = alone.values.push(model.values[*id].clone());
-        }
-        let results: Vec<_> = node.outputs.iter().flatten().copied().collect();
-        let mut editor = Editor::new(alone);
+        let (mut editor, node, results) = lower::isolate(model, node);
         let lowered = self.lower(&mut editor, vec![node], &results)?;
         lowered
             .iter()

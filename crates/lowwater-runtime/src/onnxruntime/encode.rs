@@ -81,7 +81,8 @@ pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, S
         graph = graph.bytes(1, self::node(node, read)?);
     }
     let inputs = body.inputs.iter().map(|&id| declaration(model, id));
-    graph = graph.each(11, inputs).each(12, body.outputs.iter().map(|&id| new().bytes(1, name(id))));
+    graph =
+        graph.each(11, inputs).each(12, body.outputs.iter().map(|&id| new().bytes(1, name(id))));
     opsets.extend(own_opsets);
     let opsets = opsets.iter().map(|(domain, &version)| new().bytes(1, domain).int(2, version));
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
@@ -103,7 +104,8 @@ fn tensor(ty: &TensorType, data: &Data, read: Read) -> Result<Message, String> {
 
 fn node(node: &Node, read: Read) -> Result<Message, String> {
     let label = |id: &Option<ValueId>| id.map(name).unwrap_or_default();
-    let attributes = node.attributes.iter().map(|it| attribute(it, read)).collect::<Result<Vec<_>, _>>()?;
+    let attributes =
+        node.attributes.iter().map(|it| attribute(it, read)).collect::<Result<Vec<_>, _>>()?;
     let wired =
         new().each(1, node.inputs.iter().map(label)).each(2, node.outputs.iter().map(label));
     Ok(wired

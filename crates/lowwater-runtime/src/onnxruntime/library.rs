@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError};
 
-use ort_sys::{ORT_API_VERSION, OrtAllocatorType, OrtApi, OrtApiBase, OrtEnv, OrtLoggingLevel, OrtMemType, OrtMemoryInfo, OrtStatusPtr};
+use ort_sys::{
+    ORT_API_VERSION, OrtAllocatorType, OrtApi, OrtApiBase, OrtEnv, OrtLoggingLevel, OrtMemType,
+    OrtMemoryInfo, OrtStatusPtr,
+};
 
 use super::allocator::{Allocator, Throw};
 
@@ -60,8 +63,12 @@ impl Library {
                 file.get::<unsafe extern "system" fn() -> *const OrtApiBase>("OrtGetApiBase");
             let api = ((*entry.map_err(explain)?()).GetApi)(ORT_API_VERSION).as_ref();
             let api = api.ok_or_else(|| format!("it is older than 1.{ORT_API_VERSION}"))?;
-            let mut library =
-                Self { api, environment: null_mut(), cpu: null_mut(), pool: (threads, std::process::id()) };
+            let mut library = Self {
+                api,
+                environment: null_mut(),
+                cpu: null_mut(),
+                pool: (threads, std::process::id()),
+            };
             let mut pool = null_mut();
             library.check((api.CreateThreadingOptions)(&mut pool))?;
             library.check((api.SetGlobalIntraOpNumThreads)(pool, threads as i32))?;
@@ -75,7 +82,11 @@ impl Library {
             library.check(status)?;
             library.check((api.DisableTelemetryEvents)(library.environment))?;
             let (kind, mut info) = (OrtAllocatorType::OrtDeviceAllocator, null_mut());
-            library.check((api.CreateCpuMemoryInfo)(kind, OrtMemType::OrtMemTypeDefault, &mut info))?;
+            library.check((api.CreateCpuMemoryInfo)(
+                kind,
+                OrtMemType::OrtMemTypeDefault,
+                &mut info,
+            ))?;
             let throw = file.get::<Throw>("_ZSt17__throw_bad_allocv").ok().map(|throw| *throw);
             let allocator = Box::into_raw(Box::new(Allocator::new(info, throw)));
             library.check((api.RegisterAllocator)(library.environment, allocator.cast()))?;

@@ -66,7 +66,8 @@ impl OnnxRuntime {
 }
 
 fn body(model: &Model, nodes: Vec<Node>, outputs: Vec<ValueId>) -> Body {
-    let mut seen: HashSet<_> = nodes.iter().flat_map(|node| &node.outputs).flatten().copied().collect();
+    let mut seen: HashSet<_> =
+        nodes.iter().flat_map(|node| &node.outputs).flatten().copied().collect();
     let is_embedded = |id: ValueId| {
         let constant = model.values[id].constant.as_ref().filter(|_| !model.varying.contains(&id));
         constant.is_some_and(|data| data.byte_count() <= MAX_EMBEDDED_BYTES)

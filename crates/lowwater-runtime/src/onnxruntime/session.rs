@@ -94,7 +94,11 @@ impl Session {
             for (key, value) in
                 [(c"session.intra_op.allow_spinning", c"0"), (c"session.use_env_allocators", c"1")]
             {
-                library.check((api.AddSessionConfigEntry)(options.0, key.as_ptr(), value.as_ptr()))?;
+                library.check((api.AddSessionConfigEntry)(
+                    options.0,
+                    key.as_ptr(),
+                    value.as_ptr(),
+                ))?;
             }
             let session = Owned::new(&library, api.ReleaseSession, |out| {
                 let bytes = file.as_ptr().cast();
@@ -153,7 +157,8 @@ impl Session {
         // SAFETY: by this function's contract. The library checks each block's size.
         unsafe {
             let wrap = |(ty, block): (&TensorType, *mut [u8])| {
-                let (element, create) = (data_type(ty.element)?, api.CreateTensorWithDataAsOrtValue);
+                let (element, create) =
+                    (data_type(ty.element)?, api.CreateTensorWithDataAsOrtValue);
                 let shape: Vec<_> = ty.shape.iter().map(|&size| size as i64).collect();
                 Owned::<OrtValue>::new(library, api.ReleaseValue, |out| {
                     let (sizes, rank) = (shape.as_ptr(), shape.len());
@@ -166,7 +171,16 @@ impl Session {
             let (writes, names, first) = (names.len() - reads, names.as_ptr(), values.as_mut_ptr());
             library.check(within(allowance, || {
                 let (session, inputs) = (self.session.0, first.cast());
-                (api.Run)(session, null(), names, inputs, reads, names.add(reads), writes, first.add(reads))
+                (api.Run)(
+                    session,
+                    null(),
+                    names,
+                    inputs,
+                    reads,
+                    names.add(reads),
+                    writes,
+                    first.add(reads),
+                )
             }))?;
             let made = values.split_off(owned.len());
             owned.extend(made.into_iter().map(|value| Owned(value, api.ReleaseValue)));
@@ -196,14 +210,18 @@ impl Session {
             let mut sizes = vec![0_i64; rank];
             library.check((api.GetDimensions)(info.0, sizes.as_mut_ptr(), rank))?;
             let element = ElementType::from_code(code.into());
-            let Ok(element) = element.and_then(|it| data_type(it).map(|_| it)) else { return Ok(None) };
-            let ty = TensorType::checked(element, &Vec::from_iter(sizes.into_iter().map(i128::from)))?;
+            let Ok(element) = element.and_then(|it| data_type(it).map(|_| it)) else {
+                return Ok(None);
+            };
+            let ty =
+                TensorType::checked(element, &Vec::from_iter(sizes.into_iter().map(i128::from)))?;
             library.check((api.GetTensorMutableData)(value.0, &mut start))?;
             if !allowance.take(ty.bytes()) {
                 return Err("there is no room for its output".into());
             }
             let is_empty = ty.bytes() == 0;
-            let bytes = if is_empty { &[] } else { std::slice::from_raw_parts(start.cast(), ty.bytes()) };
+            let bytes =
+                if is_empty { &[] } else { std::slice::from_raw_parts(start.cast(), ty.bytes()) };
             let copy = Buffer::copy_of(bytes, allowance.is_limited());
             Ok(Some((ty, copy.map_err(|error| error.to_string())?)))
         }

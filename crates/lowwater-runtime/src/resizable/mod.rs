@@ -63,7 +63,11 @@ impl Resizable {
 
     /// Plans nothing yet. `dims` are sizes that every run must have. The threads and the fallback
     /// are those of these `settings`.
-    pub fn new(file: Arc<ModelFile>, dims: Dims, settings: &Settings) -> Result<Self, RuntimeError> {
+    pub fn new(
+        file: Arc<ModelFile>,
+        dims: Dims,
+        settings: &Settings,
+    ) -> Result<Self, RuntimeError> {
         let (signature, machine) = (file.signature()?, Machine::new(settings)?);
         let ports = signature.inputs.iter().chain(&signature.outputs);
         if let Some(port) = ports.into_iter().find(|port| port.is_shapeless) {
@@ -104,7 +108,8 @@ impl Resizable {
     ) -> Result<(), RuntimeError> {
         let Some(trace) = self.foresee(inputs)? else { return Ok(()) };
         let mut stage = Prepared::default();
-        let program = stage.program(&trace.model, &trace.stages[0], true, &mut self.machine, settings)?;
+        let program =
+            stage.program(&trace.model, &trace.stages[0], true, &mut self.machine, settings)?;
         let arena_bytes = program.map_or(0, |planned| planned.program.layout.arena_bytes);
         self.usage = Usage { arena_bytes, ..Usage::default() };
         self.routes.insert(0, Route { trace, stages: vec![stage] });
@@ -116,7 +121,13 @@ impl Resizable {
         struct Idle<'a>(&'a Machine, Result<(), RuntimeError>);
 
         impl Runner for Idle<'_> {
-            fn run(&mut self, model: &Model, stage: &Stage, _: usize, _: bool) -> Option<Vec<TensorType>> {
+            fn run(
+                &mut self,
+                model: &Model,
+                stage: &Stage,
+                _: usize,
+                _: bool,
+            ) -> Option<Vec<TensorType>> {
                 if let Some(node) = &stage.unsized_node {
                     self.1 = stage::open(&self.0.fallback, model, node).map(drop);
                 }
@@ -140,7 +151,8 @@ impl Resizable {
     fn order(&self, inputs: &[(&str, &TensorType)]) -> Result<Vec<usize>, RuntimeError> {
         let position = |name: &str| inputs.iter().position(|input| input.0 == name);
         let defaults = self.signature.overridable.iter().map(|port| &port.name);
-        let given: BTreeSet<_> = defaults.filter(|name| position(name).is_some()).cloned().collect();
+        let given: BTreeSet<_> =
+            defaults.filter(|name| position(name).is_some()).cloned().collect();
         let extended = (!given.is_empty()).then(|| self.signature.overriding(&given));
         let signature = extended.as_ref().unwrap_or(&self.signature);
         let shapes: Vec<_> = inputs.iter().map(|&(name, ty)| (name, &ty.shape[..])).collect();

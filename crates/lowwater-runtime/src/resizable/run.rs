@@ -76,7 +76,8 @@ impl<'a> Run<'a> {
         settings: &'a Settings,
     ) -> Self {
         // A trace numbers its inputs first.
-        let lend = |(at, input): (_, &Input<'a>)| (ValueId::from_usize(at), Held::Lent(input.bytes));
+        let lend =
+            |(at, input): (_, &Input<'a>)| (ValueId::from_usize(at), Held::Lent(input.bytes));
         let held = inputs.iter().enumerate().map(lend).collect();
         Self { stages, machine, settings, held, usage: Usage::default(), failure: None }
     }
@@ -92,7 +93,8 @@ impl<'a> Run<'a> {
             Some(Held::Made(buffer)) => Some(buffer),
             _ => None,
         };
-        let mut seen: HashSet<_> = stage.foreseen.iter().filter_map(made).map(Arc::as_ptr).collect();
+        let mut seen: HashSet<_> =
+            stage.foreseen.iter().filter_map(made).map(Arc::as_ptr).collect();
         let counted = self.held.keys().filter_map(made).filter(|it| seen.insert(Arc::as_ptr(it)));
         counted.map(|buffer| buffer.len()).sum()
     }
@@ -135,12 +137,12 @@ impl<'a> Run<'a> {
         number: usize,
         is_changed: bool,
     ) -> Result<(), RuntimeError> {
-        let is_counted = |id: &&ValueId| {
-            model.values[**id].constant.is_none() && !stage.foreseen.contains(id)
-        };
+        let is_counted =
+            |id: &&ValueId| model.values[**id].constant.is_none() && !stage.foreseen.contains(id);
         let counted = stage.results.iter().filter(is_counted);
         let result_bytes: usize = counted.map(|&id| model.values[id].ty.bytes()).sum();
-        let (beside, budget) = (self.held_bytes(stage) + result_bytes, self.settings.budget_bytes());
+        let (beside, budget) =
+            (self.held_bytes(stage) + result_bytes, self.settings.budget_bytes());
         let over = |bytes: usize| RuntimeError::OverBudget {
             node: stage.widest_node(model).map(|node| node.name.clone()).unwrap_or_default(),
             least_bytes: bytes as u64,
@@ -148,7 +150,8 @@ impl<'a> Run<'a> {
         let room = budget.map(|bytes| bytes.saturating_sub(beside));
         let mut settings = self.settings.clone();
         settings.planning.goal = room.map_or(settings.planning.goal, |it| Goal::Budget(it as u64));
-        let planned = self.stages[number].program(model, stage, is_changed, self.machine, &settings);
+        let planned =
+            self.stages[number].program(model, stage, is_changed, self.machine, &settings);
         let planned = planned.map_err(|error| match error {
             RuntimeError::Plan(DeployError::OverBudget(it)) if beside > 0 || stage.is_by_data => {
                 over(beside + it.least.arena_bytes as usize)
@@ -170,7 +173,8 @@ impl<'a> Run<'a> {
         blocks.extend(inputs.iter().map(|held| Block::readable(held)));
         blocks.extend(results.iter_mut().map(|buffer| Block::writable(buffer)));
         let allowance = &Allowance::new(room.map(|room| room.saturating_sub(arena_bytes)));
-        let ran = engine.run(program, &Memory { blocks: &blocks, allowance }, &self.machine.workers);
+        let ran =
+            engine.run(program, &Memory { blocks: &blocks, allowance }, &self.machine.workers);
         self.usage.add(beside + arena_bytes, allowance);
         ran.map_err(|error| error.beside(beside + arena_bytes))?;
 
@@ -207,7 +211,8 @@ impl<'a> Run<'a> {
         if allowance.is_exceeded() {
             return Err(RuntimeError::over_allowance(node.name.clone(), allowance).beside(beside));
         }
-        let outputs = outputs.map_err(|cause| RuntimeError::Failed { node: node.name.clone(), cause })?;
+        let outputs =
+            outputs.map_err(|cause| RuntimeError::Failed { node: node.name.clone(), cause })?;
         let mut types = Vec::new();
         for (&id, output) in node.outputs.iter().flatten().zip(outputs) {
             let Some((ty, buffer)) = output else {

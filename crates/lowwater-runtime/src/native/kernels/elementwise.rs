@@ -48,6 +48,7 @@ pub(in crate::native) fn is_elementwise(name: &str) -> bool {
 fn number(ty: &TensorType) -> Result<Number, String> {
     match ty.element {
         ElementType::Float32 => Ok(Number::Float),
+        ElementType::Float16 => Ok(Number::Half),
         ElementType::Int32 => Ok(Number::Int),
         ElementType::Int64 => Ok(Number::Long),
         ElementType::Bool => Ok(Number::Bool),

@@ -1,6 +1,6 @@
 //! Operators that pick elements by position, or fill with one value.
 
-use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::pod_read_unaligned;
 use lowwater_kernels::elementwise::repeat;
 use lowwater_kernels::{Packing, Walk, dense_strides};
 use lowwater_onnx::ElementType;
@@ -33,7 +33,7 @@ pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, Stri
                 let outside = || format!("index {index} is outside an axis of size {size}");
                 let at = at.filter(|&at| at < size).ok_or_else(outside)?;
                 match &read_row {
-                    Some(read_row) => read_row(cast_slice(input), at, cast_slice_mut(target)),
+                    Some(read_row) => read_row(input, at, target),
                     None => target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]),
                 }
             }
@@ -44,8 +44,6 @@ pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, Stri
 }
 
 pub(super) fn pad(call: Call) -> Result<Kernel, String> {
-    let mode = call.node.text("mode")?.unwrap_or("constant");
-    require(mode == "constant", "only the constant mode is supported")?;
     let (shape, width) = (call.shape(0)?, call.width()?);
     let pads = call.list("pads", 1)?.unwrap_or_default();
     require(pads.iter().all(|&pad| pad >= 0), "negative pads are not supported")?;

@@ -57,6 +57,24 @@ pub(super) fn tile(call: Call) -> Result<Kernel, String> {
     strided(call, &Vec::from_iter(shape), 0, strides.collect())
 }
 
+pub(super) fn move_blocks(call: Call) -> Result<Kernel, String> {
+    let &[images, depth, height, width] = call.shape(0)? else {
+        return Err("it needs images".into());
+    };
+    let side = call.int("blocksize", 1)? as usize;
+    let (deep, tall, wide) = (depth / side / side, height / side, width / side);
+    let (shape, order) = match call.node.text("mode")? {
+        _ if call.node.op_type == "SpaceToDepth" => {
+            ([images, depth, tall, side, wide, side], [0, 3, 5, 1, 2, 4])
+        }
+        None | Some("DCR") => ([images, side, side, deep, height, width], [0, 3, 4, 1, 5, 2]),
+        Some("CRD") => ([images, deep, side, side, height, width], [0, 1, 4, 2, 5, 3]),
+        Some(other) => return Err(format!("the mode {other:?} is not known")),
+    };
+    let strides = dense_strides(&shape);
+    strided(call, &order.map(|axis| shape[axis]), 0, order.map(|axis| strides[axis]).into())
+}
+
 pub(super) fn slice(call: Call) -> Result<Kernel, String> {
     let (input, output) = (call.shape(0)?, &call.output().shape);
     let starts = call.list("starts", 1)?.unwrap_or_default();

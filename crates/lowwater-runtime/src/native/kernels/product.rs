@@ -1,10 +1,10 @@
 //! Matrix products, and the operators that slide a window.
 
 use lowwater_kernels::{
-    Activation, Axis, Channelwise, Combine, Factors, Packing, Product, Walk, WeightOrder, Window,
-    broadcast_strides,
+    Activation, Axis, Blocks, Channelwise, Combine, Factors, Narrow, Packing, Product, Spread,
+    Stored, Walk, WeightOrder, Window, broadcast_strides,
 };
-use lowwater_onnx::WindowAxis;
+use lowwater_onnx::{ElementType, WindowAxis};
 
 use super::{activation, product_of};
 use crate::backend::Kernel;
@@ -12,13 +12,21 @@ use crate::memory::Operands;
 use crate::native::call::{Call, require};
 use crate::native::lower::{BIAS, RESIDUAL, THEN, TRANSPOSED};
 
-fn epilogue(call: Call) -> Result<Activation, String> {
+pub(super) fn epilogue(call: Call) -> Result<Activation, String> {
     Ok(activation(call.node.text(THEN)?.unwrap_or_default(), call)?.unwrap_or(Activation::NONE))
 }
 
-fn factors<'a>(operands: &Operands<'a>) -> Factors<'a> {
-    let weights = operands.optional(1).unwrap_or_default();
-    Factors { input: operands.input(0), weights, bias: operands.optional(BIAS) }
+fn factors<'a>(operands: &Operands<'a>, is_half: bool) -> Factors<'a> {
+    let factors =
+        Factors { input: operands.input(0), bias: operands.optional(BIAS), ..<_>::default() };
+    if is_half {
+        return Factors { narrow: Some(Narrow::Halves(operands.input(1))), ..factors };
+    }
+    Factors { weights: operands.optional(1).unwrap_or_default(), ..factors }
+}
+
+fn stored(is_half: bool) -> Stored {
+    Stored::Plain(if is_half { 2 } else { 4 })
 }
 
 /// The output, holding the residual if there is one.
@@ -26,8 +34,11 @@ fn target<'a>(operands: &'a mut Operands, product: &Product) -> &'a mut [f32] {
     if product.accumulates { operands.output_from(RESIDUAL) } else { operands.output(0) }
 }
 
-fn window(call: Call, kernel: &[usize]) -> Result<Window, String> {
-    let shape = call.shape(0)?;
+pub(super) fn window(call: Call, kernel: &[usize]) -> Result<Window, String> {
+    window_over(call, call.shape(0)?, kernel)
+}
+
+fn window_over(call: Call, shape: &[usize], kernel: &[usize]) -> Result<Window, String> {
     let sizes = &shape[1..shape.len() - 1];
     require(sizes.len() <= 3, "over three spatial axes are not supported")?;
     let mut axes = [Axis::pointwise(1); 3];
@@ -55,7 +66,7 @@ fn weight_order(is_packed: bool, is_by_column: bool) -> WeightOrder {
 }
 
 pub(super) fn convolution(call: Call, is_packed: bool) -> Result<Kernel, String> {
-    call.require_floats()?;
+    let is_half = call.require_floats_or_halves()?;
     let (shape, is_by_column) = (call.shape(1)?, call.is_constant(1));
     let (kernel, channels, filters) = match shape {
         [filters, channels, kernel @ ..] if is_by_column => (kernel, *channels, *filters),
@@ -71,12 +82,14 @@ pub(super) fn convolution(call: Call, is_packed: bool) -> Result<Kernel, String>
     let (groups, order) = (call.int("group", 1)? as usize, weight_order(is_packed, is_by_column));
     let panels = !is_depthwise(call) || order == WeightOrder::ByColumn;
     let columns = if panels { filters / groups } else { filters };
-    let packing = Packing { columns, channels, taps: window.taps(), is_by_column: true, panels };
+    require(panels || !is_half, "depthwise weights of float16 are not supported")?;
+    let (taps, stored) = (window.taps(), stored(is_half));
+    let packing = Packing { columns, channels, taps, is_by_column: true, panels, stored };
     let kernel = if panels {
         let accumulates = call.has(RESIDUAL);
         let product = Product { window, groups, channels, columns, order, accumulates, activation };
         Kernel::new(move |operands, workers| {
-            product.run(factors(operands), target(operands, &product), workers);
+            product.run(factors(operands, is_half), target(operands, &product), workers);
         })
     } else {
         channelwise(Channelwise {
@@ -90,7 +103,9 @@ pub(super) fn convolution(call: Call, is_packed: bool) -> Result<Kernel, String>
 }
 
 fn channelwise(kernel: Channelwise) -> Kernel {
-    Kernel::new(move |operands, workers| kernel.run(factors(operands), operands.output(0), workers))
+    Kernel::new(move |operands, workers| {
+        kernel.run(factors(operands, false), operands.output(0), workers)
+    })
 }
 
 pub(super) fn pool(call: Call) -> Result<Kernel, String> {
@@ -114,10 +129,10 @@ pub(super) fn pool(call: Call) -> Result<Kernel, String> {
 }
 
 pub(super) fn matmul(call: Call, may_pack: bool) -> Result<Kernel, String> {
-    call.require_floats()?;
+    let is_half = call.require_floats_or_halves()?;
     let is_by_column = call.int(TRANSPOSED, 0)? != 0;
     let (right_batch, columns) = match call.shape(1)? {
-        [columns, _] if is_by_column => (&[][..], *columns),
+        [batch @ .., columns, _] if is_by_column => (batch, *columns),
         [batch @ .., _, columns] => (batch, *columns),
         _ => (&[][..], 1),
     };
@@ -135,18 +150,91 @@ pub(super) fn matmul(call: Call, may_pack: bool) -> Result<Kernel, String> {
         (Window::pointwise(rows), call.has(RESIDUAL), epilogue(call)?);
     let product = Product { window, groups: 1, channels, columns, order, accumulates, activation };
     let kernel = Kernel::new(move |operands, workers| {
-        let (all, [left, right, each]) = (factors(operands), product.sizes());
+        let (all, [left, right, each]) = (factors(operands, is_half), product.sizes());
         let cost = each * channels / 16;
         workers.for_each_piece(target(operands, &product), each, cost, &|first, piece| {
             for (index, output) in (first..).zip(piece.chunks_exact_mut(each)) {
                 let (start, along) = (walk.start(index / walk.length), index % walk.length);
                 let at = |side: usize| start[side] as usize + along * walk.steps[side] as usize;
                 let input = &all.input[at(0) * left..][..left];
-                let weights = &all.weights[at(1) * right..][..right];
-                product.run(Factors { input, weights, ..all }, output, workers);
+                let own = at(1) * right..(at(1) + 1) * right;
+                let factors = match all.narrow {
+                    Some(Narrow::Halves(halves)) => {
+                        Factors { narrow: Some(Narrow::Halves(&halves[own])), ..all }
+                    }
+                    _ => Factors { weights: &all.weights[own], ..all },
+                };
+                product.run(Factors { input, ..factors }, output, workers);
             }
         });
     });
-    let packing = Packing { columns, channels, taps: 1, is_by_column, panels: true };
+    let packing =
+        Packing { columns, channels, taps: 1, is_by_column, panels: true, stored: stored(is_half) };
     Ok(Kernel { packed: is_packed.then_some((1, packing)), ..kernel.in_place(&[RESIDUAL]) })
+}
+
+pub(super) fn transposed_convolution(call: Call, may_pack: bool) -> Result<Kernel, String> {
+    let is_half = call.require_floats_or_halves()?;
+    let auto_pad = call.node.text("auto_pad")?.unwrap_or("NOTSET");
+    require(auto_pad == "NOTSET", "only pads that are spelled out are supported")?;
+    let &[inputs, columns, ref kernel @ ..] = call.shape(1)? else {
+        return Err("its weights have too few axes".into());
+    };
+    let groups = usize::try_from(call.int("group", 1)?).unwrap_or(0);
+    let is_whole = groups > 0 && inputs % groups == 0 && call.input(1)?.elements() > 0;
+    require(is_whole && (groups == 1 || !is_half), "these groups are not supported")?;
+    call.require_list(BIAS, ElementType::Float32, &[groups * columns])?;
+    // It is the window of the opposite convolution, which `output_padding` must not lengthen.
+    let (input, output) = (call.shape(0)?, &call.output().shape);
+    let mut window = window_over(call, output, kernel)?;
+    for (axis, &size) in window.axes.iter_mut().rev().zip(input[1..input.len() - 1].iter().rev()) {
+        axis.output = size;
+    }
+    let is_packed = may_pack && groups == 1;
+    let (order, channels) = (weight_order(is_packed, false), inputs / groups);
+    let spread = Spread { window, groups, channels, columns, order };
+    let (columns, stored) = (columns * window.taps(), stored(is_half));
+    let packing = Packing { columns, channels, taps: 1, is_by_column: false, panels: true, stored };
+    let workspace_bytes = spread.workspace() * size_of::<f32>();
+    let kernel = Kernel::new(move |operands, workers| {
+        let factors = factors(operands, is_half);
+        let (output, workspace) = operands.output_and_workspace(0);
+        spread.run(factors, output, workspace, workers);
+    });
+    Ok(Kernel { packed: is_packed.then_some((1, packing)), workspace_bytes, ..kernel })
+}
+
+/// A lowered `MatMulNBits` has its scales and zeros after the bias and the residual.
+pub(super) fn four_bits(call: Call) -> Result<Kernel, String> {
+    const SCALES: usize = RESIDUAL + 1;
+    require(call.int("bits", 4)? == 4, "only 4 bits are supported")?;
+    let length = usize::try_from(call.int("block_size", 0)?).unwrap_or(0);
+    require(length > 0 && length % 2 == 0, "its blocks must have an even size")?;
+    let (&channels, leading) = call.shape(0)?.split_last().ok_or("a scalar is not a matrix")?;
+    let (columns, blocks) = (call.int("N", 0)? as usize, channels.div_ceil(length));
+    require(call.is_constant(1) && call.has(SCALES) && channels > 0, "it needs constant weights")?;
+    let bytes = blocks.saturating_mul(length / 2);
+    call.require_list(0, ElementType::Float32, &[call.input(0)?.elements()])?;
+    call.require_list(1, ElementType::Uint8, &[columns.saturating_mul(bytes)])?;
+    call.require_list(BIAS, ElementType::Float32, &[columns])?;
+    call.require_list(SCALES, ElementType::Float32, &[columns * blocks])?;
+    call.require_list(SCALES + 1, ElementType::Uint8, &[columns * blocks.div_ceil(2)])?;
+    let (window, order) = (Window::pointwise(product_of(leading)), WeightOrder::Panels);
+    let (accumulates, activation) = (call.has(RESIDUAL), epilogue(call)?);
+    let product = Product { window, groups: 1, channels, columns, order, accumulates, activation };
+    let kernel = Kernel::new(move |operands, workers| {
+        let (nibbles, scales) = (operands.input(1), operands.input(SCALES));
+        let blocks = Blocks { nibbles, length, scales, zeros: operands.optional(SCALES + 1) };
+        let (input, bias, narrow) =
+            (operands.input(0), operands.optional(BIAS), Some(Narrow::Blocks(blocks)));
+        product.run(
+            Factors { input, bias, narrow, weights: &[] },
+            target(operands, &product),
+            workers,
+        );
+    });
+    let stored = Stored::Plain(1);
+    let packing =
+        Packing { columns, channels: bytes, taps: 1, is_by_column: true, panels: true, stored };
+    Ok(Kernel { packed: Some((1, packing)), ..kernel.in_place(&[RESIDUAL]) })
 }

@@ -84,3 +84,48 @@ pub(super) fn reduction(call: Call) -> Result<Kernel, String> {
         reduction.run(operands.input(0), operands.output(0), is_mean);
     }))
 }
+
+pub(super) fn root_normalization(call: Call) -> Result<Kernel, String> {
+    call.require_floats()?;
+    require(call.int("stash_type", 1)? == 1, "only a stash_type of float32 is supported")?;
+    let (row, epsilon) = (&call.shape(0)?[call.axis(-1)?..], call.float("epsilon", 1e-5)?);
+    require(call.shape(1)? == row, "its scale must have the normalised shape")?;
+    let length = product_of(row);
+    let kernel = Kernel::new(move |operands, workers| {
+        let scale = operands.input(1);
+        workers.for_each_piece(operands.output_from(0), length, length, &|_, piece| {
+            for row in piece.chunks_exact_mut(length) {
+                rows::normalize_by_root(row, epsilon, scale);
+            }
+        });
+    });
+    Ok(kernel.in_place(&[0]))
+}
+
+/// An instance normalisation has a group for each channel.
+pub(super) fn group_normalization(call: Call) -> Result<Kernel, String> {
+    call.require_floats()?;
+    require(call.int("stash_type", 1)? == 1, "only a stash_type of float32 is supported")?;
+    let [_, channels, rest @ ..] = call.shape(0)? else { return Err("it needs channels".into()) };
+    let groups = usize::try_from(call.int("num_groups", *channels as i64)?).unwrap_or(0);
+    require(groups > 0 && channels % groups == 0, "its groups must divide its channels")?;
+    // At first there was a scale for each group, and not for each channel.
+    let is_by_group = call.node.op_type == "GroupNormalization" && call.node.opset < 21;
+    let count = if is_by_group { groups } else { *channels };
+    require(
+        [call.shape(1)?, call.shape(2)?] == [[count]; 2],
+        "its scale or its bias has the wrong shape",
+    )?;
+    let (length, parts) = (channels / groups * product_of(rest), count / groups);
+    let epsilon = call.float("epsilon", 1e-5)?;
+    let kernel = Kernel::new(move |operands, workers| {
+        let (scale, shift) = (operands.input::<f32>(1), operands.input::<f32>(2));
+        workers.for_each_piece(operands.output_from(0), length, 2 * length, &|first, piece| {
+            for (index, row) in (first..).zip(piece.chunks_exact_mut(length)) {
+                let own = index % groups * parts..(index % groups + 1) * parts;
+                rows::normalize_parts(row, epsilon, &scale[own.clone()], &shift[own]);
+            }
+        });
+    });
+    Ok(kernel.in_place(&[0]))
+}

@@ -26,7 +26,7 @@ pub(super) fn fuse(model: &Model, nodes: Vec<Node>, results: &[ValueId]) -> Vec<
             // It moves to the later place, by which its new input exists.
             (fused[index], node) = (None, product);
         }
-        if matches!(node.standard_type(), "Conv" | "MatMul")
+        if matches!(node.standard_type(), "Conv" | "MatMul" | "MatMulNBits")
             && node.text(THEN) == Ok(None)
             && let Some(output) = node.output(0).filter(|id| uses.get(id) == Some(&1))
         {
@@ -61,7 +61,7 @@ fn absorb(model: &Model, product: &Node, next: &Node, position: usize) -> Option
         () if other == ty && !is_depthwise(call) => RESIDUAL,
         () => return None,
     };
-    fused.inputs.resize(RESIDUAL + 1, None);
+    fused.inputs.resize(fused.inputs.len().max(RESIDUAL + 1), None);
     fused.inputs[slot] = Some(addend);
     Some(fused)
 }

@@ -1,11 +1,10 @@
 //! Writes operators in terms of simpler ones, so that fewer kernels are needed.
 
-use lowwater_onnx::{AttributeValue, ElementType, Node, ValueId};
+use lowwater_onnx::{AttributeValue, CONTRIB, ElementType, Node, ValueId};
 
-use super::TRANSPOSED;
+use super::{TRANSPOSED, quantised};
 use crate::editor::{Editor, set, set_axes};
 use crate::native::call::{Call, require};
-use crate::partition::sets_shape;
 
 /// Adds to `nodes` what stands for `node`.
 pub(super) fn expand(
@@ -13,8 +12,21 @@ pub(super) fn expand(
     mut node: Node,
     nodes: &mut Vec<Node>,
 ) -> Result<(), String> {
+    let name = node.standard_type();
+    if matches!(name, "BatchNormalization" | "Clip") || name.starts_with("Reduce") {
+        let constants =
+            node.reads().skip(1).filter(|&id| editor.model.values[id].constant.is_some());
+        editor.used_up.extend(constants);
+    }
     let call = Call { model: &editor.model, node: &node };
     match node.standard_type() {
+        "" if node.domain == CONTRIB => return quantised::expand(editor, node, nodes),
+        "ConvInteger" | "MatMulInteger" | "QLinearConv" | "QLinearMatMul" => {
+            return quantised::expand(editor, node, nodes);
+        }
+        "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceSumSquare" => {
+            return norm(editor, node, nodes);
+        }
         "Gemm" => return gemm(editor, &node, nodes),
         "BatchNormalization" => return batch_normalization(editor, &node, nodes),
         "Sum" | "Max" | "Min" => {
@@ -43,16 +55,16 @@ pub(super) fn expand(
             }
             node.inputs.truncate(1);
         }
-        "GlobalAveragePool" => {
+        name @ ("GlobalAveragePool" | "GlobalMaxPool") => {
             let axes: Vec<_> = (2..call.shape(0)?.len()).collect();
-            node.op_type = "ReduceMean".into();
+            node.op_type = if name == "GlobalMaxPool" { "ReduceMax" } else { "ReduceMean" }.into();
             set_reduced_axes(&mut node, &axes);
         }
-        "ReduceMean" | "ReduceSum" => {
+        "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceProd" | "ReduceSum" => {
             let axes = call.reduced_axes()?;
             set_reduced_axes(&mut node, &axes);
         }
-        _ if sets_shape(&node) && call.has(1) => {
+        "Reshape" | "Squeeze" | "Unsqueeze" | "Expand" | "Tile" | "Split" if call.has(1) => {
             // Otherwise the output's shape is only what the file declares, and may be wrong.
             require(call.is_constant(1), "input 1 must be a constant")?;
             node.inputs.truncate(1);
@@ -67,6 +79,29 @@ fn set_reduced_axes(node: &mut Node, axes: &[usize]) {
     set_axes(node, "axes", axes);
     set(node, "noop_with_empty_axes", AttributeValue::Int(1));
     node.inputs.truncate(1);
+}
+
+/// A sum with a function before or after it.
+fn norm(editor: &mut Editor, mut node: Node, nodes: &mut Vec<Node>) -> Result<(), String> {
+    let call = Call { model: &editor.model, node: &node };
+    let (input, result, axes) = (call.id(0)?, call.output_id(), call.reduced_axes()?);
+    let (before, after) = match node.op_type.as_str() {
+        "ReduceL1" => (Some(("Abs", 1)), None),
+        "ReduceL2" => (Some(("Mul", 2)), Some("Sqrt")),
+        "ReduceLogSum" => (None, Some("Log")),
+        _ => (Some(("Mul", 2)), None),
+    };
+    if let Some((op_type, count)) = before {
+        let terms = editor.alike(input, "terms");
+        nodes.push(editor.node(op_type, &[input; 2][..count], terms));
+        node.inputs[0] = Some(terms);
+    }
+    node.op_type = "ReduceSum".into();
+    set_reduced_axes(&mut node, &axes);
+    let sum = if after.is_some() { editor.alike(result, "sum") } else { result };
+    nodes.push(Node { outputs: vec![Some(sum)], ..node });
+    nodes.extend(after.map(|op_type| editor.node(op_type, &[sum], result)));
+    Ok(())
 }
 
 /// Computes `node`'s output from `first`, by one binary operator after another.
@@ -96,7 +131,7 @@ fn chain(
 
 fn gemm(editor: &mut Editor, node: &Node, nodes: &mut Vec<Node>) -> Result<(), String> {
     let call = Call { model: &editor.model, node };
-    call.require_floats()?;
+    call.require_floats_or_halves()?;
     let (alpha, beta) = (call.float("alpha", 1.0)?, call.float("beta", 1.0)?);
     let (flips_left, flips_right) = (call.int("transA", 0)? != 0, call.int("transB", 0)? != 0);
     let (mut left, mut right, result) = (call.id(0)?, call.id(1)?, call.output_id());

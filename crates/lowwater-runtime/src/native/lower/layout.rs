@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use lowwater_onnx::{AttributeValue, Node, ValueId};
 
+use super::CHANNELS_LAST;
 use crate::editor::{Editor, set, set_axes};
 use crate::native::call::Call;
 use crate::native::kernels::is_elementwise;
@@ -62,8 +63,18 @@ impl Pass<'_> {
                 }
                 self.convert(&mut node, 1, rank);
             }
-            "MaxPool" | "AveragePool" => self.convert(&mut node, 1, rank),
-            "ReduceMean" | "ReduceSum" if follows => {
+            "MaxPool" | "AveragePool" | "ConvInteger" | "ConvTranspose" => {
+                self.convert(&mut node, 1, rank)
+            }
+            "Resize" if follows => {
+                set(&mut node, CHANNELS_LAST, AttributeValue::Int(1));
+                self.convert(&mut node, 1, rank);
+            }
+            "QuantizeLinear" | "DequantizeLinear" if follows && call.input(1)?.elements() == 1 => {
+                self.convert(&mut node, 1, rank);
+            }
+            "QLinearAdd" | "QLinearMul" if follows => self.convert(&mut node, 2, rank),
+            "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceSum" if follows => {
                 let axes: Vec<_> = call.reduced_axes()?.iter().map(|&a| moved(a, rank)).collect();
                 set_axes(&mut node, "axes", &axes);
                 self.convert(&mut node, 1, rank);

@@ -1,19 +1,25 @@
 //! Finds functions that exporters spell out. The last node of each is replaced, which leaves the
 //! others unused unless something else reads them.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::f32::consts::{FRAC_1_SQRT_2, SQRT_2};
 
 use lowwater_onnx::{AttributeValue, ElementType, Model, Node, ValueId};
 
 use super::TRANSPOSED;
-use crate::editor::set;
+use crate::editor::{Editor, set};
 use crate::native::call::Call;
 
-pub(super) fn replace(model: &Model, nodes: &mut [Node]) {
+pub(super) fn replace(editor: &mut Editor, nodes: &mut [Node]) {
     let makers = nodes.iter().filter_map(|node| Some((node.output(0)?, node))).collect();
-    let finder = Finder { model, makers };
-    let replacements: Vec<_> = nodes.iter().map(|node| finder.replacement(node)).collect();
+    let finder = Finder { model: &editor.model, makers, read: RefCell::default() };
+    let mut find = |node| {
+        let found = finder.on_bytes(node).or_else(|| finder.replacement(node));
+        editor.used_up.extend(finder.read.take().into_iter().filter(|_| found.is_some()));
+        found
+    };
+    let replacements: Vec<_> = nodes.iter().map(&mut find).collect();
     for (node, replacement) in nodes.iter_mut().zip(replacements) {
         if let Some(replacement) = replacement {
             *node = replacement;
@@ -21,9 +27,11 @@ pub(super) fn replace(model: &Model, nodes: &mut [Node]) {
     }
 }
 
-struct Finder<'a> {
-    model: &'a Model,
+pub(super) struct Finder<'a> {
+    pub model: &'a Model,
     makers: HashMap<ValueId, &'a Node>,
+    /// The scalars whose values it has looked at.
+    read: RefCell<Vec<ValueId>>,
 }
 
 impl Finder<'_> {
@@ -49,29 +57,32 @@ impl Finder<'_> {
                 Some(rewritten("LayerNormalization", &inputs, epsilon))
             }
             "MatMul" if node.attributes.is_empty() => {
-                let inputs = [node.input(0)?, self.transposed_weight(node.input(1)?)?];
+                if let Some(attention) = self.attention(node) {
+                    return Some(attention);
+                }
+                let inputs = [node.input(0)?, self.unswapped(node)?];
                 Some(rewritten("MatMul", &inputs, Some((TRANSPOSED, AttributeValue::Int(1)))))
             }
             _ => None,
         }
     }
 
-    fn call(&self, id: ValueId, op_type: &str) -> Option<Call<'_>> {
+    pub fn call(&self, id: ValueId, op_type: &str) -> Option<Call<'_>> {
         let node = *self.makers.get(&id).filter(|node| node.standard_type() == op_type)?;
         Some(Call { model: self.model, node })
     }
 
-    fn unary(&self, id: ValueId, op_type: &str) -> Option<ValueId> {
+    pub fn unary(&self, id: ValueId, op_type: &str) -> Option<ValueId> {
         self.call(id, op_type)?.node.input(0)
     }
 
-    fn binary(&self, id: ValueId, op_type: &str) -> Option<(ValueId, ValueId)> {
+    pub fn binary(&self, id: ValueId, op_type: &str) -> Option<(ValueId, ValueId)> {
         let node = self.call(id, op_type)?.node;
         node.input(0).zip(node.input(1))
     }
 
     /// The operands of a commutative operator, in both orders.
-    fn either(&self, id: ValueId, op_type: &str) -> impl Iterator<Item = (ValueId, ValueId)> {
+    pub fn either(&self, id: ValueId, op_type: &str) -> impl Iterator<Item = (ValueId, ValueId)> {
         self.binary(id, op_type).into_iter().flat_map(|(a, b)| [(a, b), (b, a)])
     }
 
@@ -79,6 +90,7 @@ impl Finder<'_> {
         let value = &self.model.values[id];
         let is_scalar = value.ty.elements() == 1 && value.ty.element == ElementType::Float32;
         let bytes = value.constant.as_ref().filter(|_| is_scalar)?.read().ok()?;
+        self.read.borrow_mut().push(id);
         Some(f32::from_le_bytes(bytes.try_into().ok()?))
     }
 
@@ -135,10 +147,63 @@ impl Finder<'_> {
         (is_square && self.row_mean(mean) == Some(x)).then_some(([x, scale, shift], epsilon))
     }
 
-    fn transposed_weight(&self, id: ValueId) -> Option<ValueId> {
-        let call = self.call(id, "Transpose")?;
-        let flips = call.node.ints("perm").ok()?.is_none_or(|order| order == [1, 0]);
-        let is_matrix = call.shape(0).ok()?.len() == 2;
-        call.node.input(0).filter(|_| flips && is_matrix && call.is_constant(0))
+    /// The right operand of a product before its last two axes were swapped, if that is as quick
+    /// to multiply by: when it is a constant, or there is one row.
+    fn unswapped(&self, product: &Node) -> Option<ValueId> {
+        let call = self.call(product.input(1)?, "Transpose")?;
+        let rank = call.shape(0).ok()?.len() as i64;
+        let swap = (0..rank - 2).chain([rank - 1, rank - 2]);
+        let order = call.node.ints("perm").ok()?;
+        let swaps = order.map_or(rank == 2, |order| rank >= 2 && swap.eq(order.iter().copied()));
+        let left = &self.model.values[product.input(0)?].ty.shape;
+        let is_row = left
+            .iter()
+            .rev()
+            .skip(1)
+            .take(if rank > 2 { 1 } else { usize::MAX })
+            .all(|&size| size == 1);
+        call.node.input(0).filter(|_| swaps && (is_row || rank == 2 && call.is_constant(0)))
+    }
+
+    /// A product with the softmax of another, which may be scaled and then masked.
+    fn attention(&self, node: &Node) -> Option<Node> {
+        let (shares, values) = (node.input(0)?, node.input(1)?);
+        let softmax = self.call(shares, "Softmax")?;
+        let (ty, result) = (softmax.output(), &self.model.values[node.output(0)?].ty);
+        let axis = softmax.axis(if softmax.node.opset < 13 { 1 } else { -1 }).ok()?;
+        let scored = |id: ValueId| {
+            let divided =
+                self.binary(id, "Div").and_then(|(a, b)| Some((a, self.scalar(b)?.recip())));
+            let multiplied =
+                || self.either(id, "Mul").find_map(|(a, b)| Some((a, self.scalar(b)?)));
+            let (id, scale) = divided.or_else(multiplied).unwrap_or((id, 1.0));
+            let product = self
+                .call(id, "MatMul")
+                .filter(|it| it.output() == ty && it.node.attributes.is_empty())?;
+            Some((product.node, scale))
+        };
+        let scores = softmax.node.input(0)?;
+        let masked =
+            || self.either(scores, "Add").find_map(|(id, mask)| Some((scored(id)?, Some(mask))));
+        let ((product, scale), mask) = scored(scores).map(|found| (found, None)).or_else(masked)?;
+        let operands = [product.input(0)?, product.input(1)?, values];
+        let is_batch = |id: ValueId| {
+            let value = &self.model.values[id];
+            value.ty.shape.len() >= 2 && value.constant.is_none()
+        };
+        let rank = ty.shape.len();
+        if axis + 1 != rank
+            || !operands.into_iter().all(is_batch)
+            || result.shape.len() != rank
+            || result.shape[..axis] != ty.shape[..axis]
+        {
+            return None;
+        }
+        let keys = self.unswapped(product);
+        let inputs = vec![product.input(0), keys.or(product.input(1)), Some(values), mask];
+        let mut attention = Node { op_type: "Attention".into(), inputs, ..node.clone() };
+        set(&mut attention, "scale", AttributeValue::Float(scale));
+        set(&mut attention, TRANSPOSED, AttributeValue::Int(keys.is_some().into()));
+        super::has_kernel(self.model, &attention).then_some(attention)
     }
 }

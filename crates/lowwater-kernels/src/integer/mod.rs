@@ -1,0 +1,278 @@
+//! Products and convolutions of bytes. Their sums are exact, on any processor.
+
+mod depthwise;
+mod tile;
+
+use std::ops::Range;
+
+use crate::quantise::{Grid, vectorised};
+use crate::{Window, Workers};
+use tile::{Sums, TALL, multiply};
+
+/// Columns of a panel of the weights.
+pub(crate) const WIDTH: usize = 16;
+/// Inputs that a task keeps on its stack, less their zero and in 16 bits.
+const STAGED: usize = 72 << 10;
+/// The most rows that share each pass over the weights.
+const BLOCK_ROWS: usize = 16 * TALL;
+/// The most products in one sum.
+pub const MAX_DEPTH: usize = STAGED / TALL;
+/// Multiplications that are worth waking a thread for.
+const LEAST_WORK: usize = 1 << 19;
+
+/// A [`Product`](crate::Product) of bytes.
+#[derive(Clone, Debug)]
+pub struct IntegerProduct {
+    /// The input rows that each output row reads.
+    pub window: Window,
+    /// Sets of channels that do not mix.
+    pub groups: usize,
+    /// Input channels of a group.
+    pub channels: usize,
+    /// Output channels of a group.
+    pub columns: usize,
+}
+
+/// What it reads. A list has one entry for each output channel, or else one for all.
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    /// Pixels or rows.
+    pub input: &'a [u8],
+    /// What those bytes mean.
+    pub grid: Grid,
+    /// As [`Stored::Pairs`](crate::Stored::Pairs), or if it is depthwise as `[taps, channels]`.
+    pub weights: &'a [u8],
+    /// Whether the file has the weights as `i8`.
+    pub is_signed: bool,
+    /// Of the weights.
+    pub scales: &'a [f32],
+    /// Of the weights, in the file's type.
+    pub zeros: &'a [u8],
+    /// Added to the sums.
+    pub bias: &'a [i32],
+    /// What becomes of them.
+    pub finish: Finish<'a>,
+}
+
+/// What a product makes of its sums.
+#[derive(Clone, Copy)]
+pub enum Finish<'a> {
+    /// They stay `i32`.
+    Sums,
+    /// They are scaled to `f32`, and these are added.
+    Floats(&'a [f32]),
+    /// They are scaled, kept within these bounds, and rounded to this grid.
+    Bytes([f32; 2], Grid),
+}
+
+/// The [`Terms`] of one panel's columns.
+struct Columns {
+    zeros: [i32; WIDTH],
+    bias: [i32; WIDTH],
+    factors: [f32; WIDTH],
+    shifts: [f32; WIDTH],
+    bounds: [f32; 2],
+}
+
+impl Terms<'_> {
+    fn output_width(&self) -> usize {
+        if let Finish::Bytes(..) = self.finish { 1 } else { 4 }
+    }
+
+    fn columns(&self, first: usize) -> Columns {
+        fn spread<T: Copy + Default>(list: &[T], first: usize) -> [T; WIDTH] {
+            let at = |lane| if list.len() == 1 { 0 } else { first + lane };
+            std::array::from_fn(|lane| list.get(at(lane)).copied().unwrap_or_default())
+        }
+        let flip = if self.is_signed { 0 } else { 0x80 };
+        let (unit, shifts, bounds) = match self.finish {
+            Finish::Sums => (1.0, &[][..], [0.0; 2]),
+            Finish::Floats(shifts) => (1.0, shifts, [0.0; 2]),
+            Finish::Bytes(bounds, grid) => {
+                let [least, most] = grid.reach();
+                (grid.scale, &[][..], bounds.map(|it| (it / grid.scale).max(least).min(most)))
+            }
+        };
+        Columns {
+            zeros: spread(self.zeros, first).map(|zero| ((zero ^ flip) as i8).into()),
+            bias: spread(self.bias, first),
+            factors: spread(self.scales, first).map(|scale| self.grid.scale * scale / unit),
+            shifts: spread(shifts, first),
+            bounds,
+        }
+    }
+
+    /// Writes as many results as `target` has room for.
+    #[inline(always)]
+    fn store(&self, sums: [i32; WIDTH], columns: &Columns, target: &mut [u8]) {
+        #[inline(always)]
+        fn put<const BYTES: usize>(bytes: &[u8], target: &mut [u8]) {
+            match target.first_chunk_mut::<BYTES>() {
+                Some(whole) => whole.copy_from_slice(bytes),
+                None => target.copy_from_slice(&bytes[..target.len()]),
+            }
+        }
+        let (mut whole, mut floats, mut bytes) = ([0; WIDTH], [0.0; WIDTH], [0; WIDTH]);
+        for lane in 0..WIDTH {
+            whole[lane] = sums[lane].wrapping_add(columns.bias[lane]);
+            floats[lane] = whole[lane] as f32 * columns.factors[lane];
+        }
+        match self.finish {
+            Finish::Sums => put::<{ 4 * WIDTH }>(bytemuck::bytes_of(&whole), target),
+            Finish::Floats(_) => {
+                floats.iter_mut().zip(&columns.shifts).for_each(|(x, shift)| *x += shift);
+                put::<{ 4 * WIDTH }>(bytemuck::bytes_of(&floats), target);
+            }
+            Finish::Bytes(_, grid) => {
+                for lane in 0..WIDTH {
+                    bytes[lane] = grid.byte(floats[lane], columns.bounds);
+                }
+                put::<WIDTH>(&bytes, target);
+            }
+        }
+    }
+}
+
+/// The output, of which each task writes a rectangle that no other touches.
+struct Shared(*mut u8);
+
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
+
+impl IntegerProduct {
+    /// Whether each channel makes one channel.
+    pub fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.channels == 1 && self.columns == 1
+    }
+
+    /// Products in each sum, up to an even number.
+    fn depth(&self) -> usize {
+        (self.window.taps() * self.channels).next_multiple_of(2)
+    }
+
+    /// Panics if a slice has the wrong length, or the depth is 0 or over [`MAX_DEPTH`].
+    pub fn run(&self, terms: &Terms, output: &mut [u8], workers: &Workers) {
+        let (rows, width) = (self.window.output_pixels(), self.groups * self.columns);
+        assert_eq!(terms.input.len(), self.window.input_pixels() * self.groups * self.channels);
+        assert_eq!(output.len(), rows * width * terms.output_width());
+        if output.is_empty() {
+            return;
+        }
+        if self.is_depthwise() {
+            return depthwise::run(self, terms, output, workers);
+        }
+        let height = BLOCK_ROWS.min(STAGED / self.depth() / TALL * TALL);
+        let threads = workers.count().min(rows * width * self.depth() / LEAST_WORK);
+        let wanted = if threads > 1 { 2 * threads } else { 1 };
+        let (blocks, panels) = (rows.div_ceil(height), self.columns.div_ceil(WIDTH));
+        let height = rows.div_ceil(blocks).next_multiple_of(TALL);
+        // Each task stages its own rows, so columns are divided only where rows are too few.
+        let down = blocks.min(wanted);
+        let across = panels.min(wanted.div_ceil(down));
+        let output = &Shared(output.as_mut_ptr());
+        workers.for_each(down * across, &|task| {
+            let (band, part, mut staged) = (task / across, task % across, [0; STAGED]);
+            let chosen = panels * part / across..panels * (part + 1) / across;
+            for top in (blocks * band / down..blocks * (band + 1) / down).map(|it| it * height) {
+                for group in 0..self.groups {
+                    let rows = top.min(rows)..rows.min(top + height);
+                    let task = Task { product: self, terms, group, rows, output };
+                    task.run(chosen.clone(), &mut staged);
+                }
+            }
+        });
+    }
+}
+
+/// Some rows of one group.
+struct Task<'a> {
+    product: &'a IntegerProduct,
+    terms: &'a Terms<'a>,
+    group: usize,
+    rows: Range<usize>,
+    output: &'a Shared,
+}
+
+impl Task<'_> {
+    fn run(&self, panels: Range<usize>, staged: &mut [i16]) {
+        let &IntegerProduct { groups, columns, .. } = self.product;
+        let (depth, bytes) = (self.product.depth(), self.terms.output_width());
+        let has_zeros = !self.terms.is_signed || self.terms.zeros.iter().any(|&zero| zero != 0);
+        vectorised(
+            #[inline(always)]
+            || {
+                self.stage(staged);
+                let (mut totals, mut sums) = ([0; BLOCK_ROWS], Sums::default());
+                if has_zeros {
+                    for (total, row) in
+                        totals[..self.rows.len()].iter_mut().zip(staged.chunks(depth))
+                    {
+                        *total = row.iter().map(|&steps| i32::from(steps)).sum();
+                    }
+                }
+                for panel in panels {
+                    let first = self.group * columns + panel * WIDTH;
+                    let (own, count) =
+                        (self.terms.columns(first), WIDTH.min(columns - panel * WIDTH));
+                    let start = (self.group * columns.div_ceil(WIDTH) + panel) * WIDTH * depth;
+                    let weights = &self.terms.weights[start..][..WIDTH * depth];
+                    for top in (0..self.rows.len()).step_by(TALL) {
+                        let height = TALL.min(self.rows.len() - top);
+                        multiply(&staged[top * depth..][..height * depth], weights, &mut sums);
+                        for (row, mut sums) in (top..top + height).zip(sums) {
+                            if has_zeros {
+                                for (sum, zero) in sums.iter_mut().zip(own.zeros) {
+                                    *sum = sum.wrapping_sub(zero.wrapping_mul(totals[row]));
+                                }
+                            }
+                            let at = ((self.rows.start + row) * groups * columns + first) * bytes;
+                            // SAFETY: this is a row of this task's rectangle.
+                            let target = unsafe {
+                                std::slice::from_raw_parts_mut(self.output.0.add(at), count * bytes)
+                            };
+                            self.terms.store(sums, &own, target);
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Lays out what each row multiplies, with zeros for padding. An odd row's last entry stays 0.
+    #[inline(always)]
+    fn stage(&self, staged: &mut [i16]) {
+        let &IntegerProduct { window, groups, channels, .. } = self.product;
+        let (Terms { input, grid, .. }, depth) = (*self.terms, self.product.depth());
+        let [deep, tall, wide] = window.axes.map(|axis| axis.kernel);
+        let convert = |bytes: &[u8], target: &mut [i16]| {
+            for (steps, &byte) in target.iter_mut().zip(bytes) {
+                *steps = i16::from(byte ^ grid.flip) - grid.zero as i16;
+            }
+        };
+        let is_plain =
+            window.axes.iter().all(|it| it.kernel == 1 && it.stride == 1 && it.input == it.output);
+        if is_plain && groups == 1 && depth == channels {
+            return convert(&input[self.rows.start * depth..self.rows.end * depth], staged);
+        }
+        let are_adjacent = groups == 1 && window.axes[2].dilation == 1;
+        for (at, row) in window.pixels(self.rows.clone()).zip(staged.chunks_exact_mut(depth)) {
+            let mut lines = row.chunks_exact_mut(wide * channels);
+            for (z, y) in (0..deep).flat_map(|z| (0..tall).map(move |y| (z, y))) {
+                let Some(line) = lines.next() else { return };
+                let ends = window.source(at, [z, y, 0]).zip(window.source(at, [z, y, wide - 1]));
+                if let Some((pixel, _)) = ends.filter(|_| are_adjacent) {
+                    convert(&input[pixel * channels..][..line.len()], line);
+                    continue;
+                }
+                for (x, target) in line.chunks_exact_mut(channels).enumerate() {
+                    match window.source(at, [z, y, x]) {
+                        Some(pixel) => {
+                            convert(&input[(pixel * groups + self.group) * channels..], target)
+                        }
+                        None => target.fill(0),
+                    }
+                }
+            }
+        }
+    }
+}
