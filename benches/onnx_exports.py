@@ -180,11 +180,3 @@ def float16(source, path):
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     onnx.save(convert_float_to_float16(onnx.load(source), keep_io_types=True), path)
-
-
-def four_bits(source, path):
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32)
-    quantizer.process()
-    onnx.save(quantizer.model.model, path)

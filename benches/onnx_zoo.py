@@ -26,7 +26,6 @@ CONVERSIONS = {
     "mobilenet_v2_int8": ("int8", "mobilenet_v2"),
     "regnet_int8": ("int8", "regnet_y_400mf"),
     "minilm_float16": ("float16", "minilm"),
-    "minilm_4bit": ("four_bits", "minilm"),
     "merged_decoder": ("merged_decoder", "distilgpt2_decoder"),
 }
 EXPORTS = ["distilgpt2_decoder", "smollm2", "whisper_encoder", "whisper_decoder", "ssdlite", "unet"]

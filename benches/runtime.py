@@ -1,4 +1,7 @@
-"""`lowwater run` beside ONNX Runtime: results, latency and peak resident memory."""
+"""`Session` and `lowwater run` beside ONNX Runtime: results, loading, latency and peak memory.
+
+Each runs in a process of its own. Peaks leave out Python and the imports.
+"""
 
 import argparse
 import json
@@ -10,21 +13,16 @@ import time
 from pathlib import Path
 
 import numpy as np
-from onnx_zoo import NAMES, TOKENS, path_of
-
-import lowwater
+from onnx_zoo import NAMES, path_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-import onnxruntime
 
-TIMED = ("resnet50", "minilm", "mobilenet_v2")
 MIB = 1 << 20
-PEER = """
-import sys, numpy, onnxruntime
-feed = {name: numpy.load(file) for name, file in (pair.split("=") for pair in sys.argv[2:])}
-if feed:
-    onnxruntime.InferenceSession(sys.argv[1]).run(None, feed)
-"""
+DECODERS = ("distilgpt2_decoder", "smollm2", "merged_decoder")
+# The size of every open dimension but the batch.
+LENGTHS = {"piper": 100, "kokoro": 30, "whisper_decoder": 32, "unet": 1024}
+BUDGETS = {"unet": 64 * MIB}
+PROMPT = 64
 # A child's peak starts at its parent's size, so a small process does the starting.
 METER = """
 import resource, subprocess, sys
@@ -33,90 +31,133 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 
 
-def peer_session(path, threads):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its threads would otherwise spin on through our turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options)
-
-
-def feed_for(session):
-    rng = np.random.default_rng(0)
-
-    def array(port):
-        if port.type == "tensor(float)":
-            return rng.standard_normal(port.shape, dtype=np.float32)
-        least, most = {"attention_mask": (1, 1), "token_type_ids": (0, 1)}.get(port.name, (0, 9999))
-        return rng.integers(least, most, (1, TOKENS), endpoint=True)
-
-    return {port.name: array(port) for port in session.get_inputs()}
-
-
-def results(name, path):
-    peer = peer_session(path, 1)
-    feed = feed_for(peer)
-    expected = peer.run(None, feed)[0]
-    del peer
-    errors = []
-    for executor in ("linear", "dataflow", "parallel"):
-        session = lowwater.Session(path, threads=2, executor=executor)
-        errors.append(f"{np.abs(session.run(None, feed)[0] - expected).max():.1e}")
-        backends = {step.backend for step in session.profile()}
-        del session
-    print(f"{name}: errors {errors} in values up to {np.abs(expected).max():.2g}, on {backends}")
-    return feed
-
-
-def latency(path, feed, threads, repeats):
-    """The least of several turns. One thread is timed by its CPU time, and more by the clock."""
-    clock = time.process_time if threads == 1 else time.perf_counter
-    sessions = [lowwater.Session(path, threads=threads), peer_session(path, threads)]
-
-    def milliseconds(session):
-        started = clock()
-        session.run(None, feed)
-        return (clock() - started) * 1e3
-
-    ours, peers = np.min([[milliseconds(s) for s in sessions] for _ in range(repeats)], axis=0)
-    print(f"  {threads} threads: {ours:.1f} ms against {peers:.1f}, {ours / peers:.2f} times")
-
-
 def peak_mib(*command):
     line = [sys.executable, "-S", "-c", METER, *map(str, command)]
-    *output, peak = subprocess.run(line, capture_output=True, check=True).stdout.splitlines()
+    *output, peak = subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout.splitlines()
     return int(peak) / MIB, output
 
 
-def memory(path, feed):
-    with tempfile.TemporaryDirectory() as folder:
-        pairs = [f"{name}={Path(folder, name)}.npy" for name in feed]
-        for name, array in feed.items():
-            np.save(Path(folder, name), array)
-        flags = [f"--input={pair}" for pair in pairs]
-        command = [sys.executable, "-m", "lowwater", "run", path, *flags, "-o", Path(folder, "o")]
-        ours, [answer] = peak_mib(*command, "--json")
-        idle, _ = peak_mib(sys.executable, "-c", PEER)
-        peers, _ = peak_mib(sys.executable, "-c", PEER, path, *pairs)
-    weights, arena = (json.loads(answer)[f"{part}_bytes"] / MIB for part in ("weight", "arena"))
-    print(
-        f"  peak {ours:.1f} MiB: weights {weights:.1f}, arena {arena:.1f}, "
-        f"the rest {ours - weights - arena:.1f}; against {peers - idle:.1f} above its imports"
-    )
+def first_feed(name, ports):
+    rng, length = np.random.default_rng(0), LENGTHS.get(name, PROMPT if name in DECODERS else 128)
+    given = {
+        # Without noise, so that two runtimes can agree.
+        "scales": np.float32([0, 1, 0]),
+        "speed": np.float32([1]),
+        "style": rng.standard_normal((1, 256), np.float32) / 10,
+        "input_lengths": np.int64([length]),
+        "attention_mask": np.ones((1, length), np.int64),
+        "token_type_ids": np.zeros((1, length), np.int64),
+        "position_ids": np.arange(length)[None],
+        "use_cache": np.array([False]),
+    }
+
+    def array(port):
+        sizes = {"batch_size": 1, "old": 0}
+        shape = [size if isinstance(size, int) else sizes.get(size, length) for size in port.shape]
+        if port.type == "tensor(float)":
+            return rng.standard_normal(shape, np.float32)
+        return rng.integers(1, 100, shape)
+
+    return {port.name: given[port.name] if port.name in given else array(port) for port in ports}
+
+
+def next_token(feed, outputs):
+    """The feed for a length that has not been seen, with the cache that the last run gave."""
+    length = feed["attention_mask"].shape[1]
+    caches = [name for name in feed if name.startswith("past.")]
+    return {
+        "input_ids": np.int64([[length]]),
+        "attention_mask": np.ones((1, length + 1), np.int64),
+        "position_ids": np.int64([[length]]),
+        **dict(zip(caches, outputs[1:], strict=True)),
+        **({"use_cache": np.array([True])} if "use_cache" in feed else {}),
+    }
+
+
+def resident_mib(field):
+    return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1024
+
+
+def measure(runtime, name, path, threads, seconds, folder):
+    """Runs in the child. One thread is timed by its CPU time, and more by the clock."""
+    if runtime == "lowwater":
+        from lowwater import Session
+
+        def load():
+            return Session(path, threads=threads, budget=BUDGETS.get(name))
+    else:
+        import onnxruntime
+
+        def load():
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = threads, 3
+            return onnxruntime.InferenceSession(path, options)
+
+    clock = time.process_time if threads == 1 else time.perf_counter
+    idle, started = resident_mib("VmRSS:"), clock()
+    session = load()
+    feed = first_feed(name, session.get_inputs())
+    outputs, times = session.run(None, feed), []
+    first = clock() - started
+    for key, array in feed.items():
+        np.save(folder / f"{key}.npy", array)
+    while len(times) < PROMPT if name in DECODERS else len(times) < 3 or sum(times) < seconds:
+        if name in DECODERS:
+            feed = next_token(feed, outputs)
+        del outputs
+        started = clock()
+        outputs = session.run(None, feed)
+        times.append(clock() - started)
+    np.save(folder / runtime, outputs[0])
+    # A decoder's mean includes whatever its new lengths cost.
+    latency = np.mean(times) if name in DECODERS else min(times)
+    peak = resident_mib("VmHWM:") - idle
+    print(json.dumps({"first": first, "ms": latency * 1e3, "peak": peak, "inputs": list(feed)}))
+
+
+def compare(name, path, threads, seconds, folder):
+    def child(runtime):
+        call = f"measure({runtime!r}, {name!r}, {str(path)!r}, {threads}, {seconds}, Path({str(folder)!r}))"
+        code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from runtime import *; {call}"
+        return json.loads(peak_mib(sys.executable, "-c", code)[1][-1])
+
+    ours, peers = child("lowwater"), child("onnxruntime")
+    found, expected = (np.load(folder / f"{it}.npy") for it in ("lowwater", "onnxruntime"))
+    error = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
+    figures = [("ms", "{:.1f}", "ms"), ("peak", "{:.0f}", "MiB"), ("first", "{:.2f}", "s to a result")]
+    cells = [
+        f"{form.format(ours[key])} and {form.format(peers[key])} {unit} ({ours[key] / peers[key]:.2f})"
+        for key, form, unit in figures
+    ]
+    largest = np.abs(expected).max()
+    print(f"{name}, {threads}: {'; '.join(cells)}; off by {error:.1e} in {largest:.2g}", flush=True)
+    return ours["inputs"]
+
+
+def command(name, path, inputs, folder):
+    flags = [f"--input={key}={folder / key}.npy" for key in inputs]
+    if name in BUDGETS:
+        flags.append(f"--budget={BUDGETS[name]}")
+    started = time.perf_counter()
+    line = [sys.executable, "-m", "lowwater", "run", path, *flags, "-o", folder / "out", "--json"]
+    peak, _ = peak_mib(*line)
+    print(f"{name}, the command: {time.perf_counter() - started:.2f} s, {peak:.0f} MiB", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=NAMES)
-    parser.add_argument("--repeats", type=int, default=10)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seconds", type=float, default=1, help="to repeat each model for")
+    parser.add_argument("--no-command", action="store_true")
     arguments = parser.parse_args()
     for name in arguments.models:
         path = path_of(name)
-        feed = results(name, path)
-        if name in TIMED:
-            for threads in (1, 2):
-                latency(path, feed, threads, arguments.repeats)
-            memory(path, feed)
+        with tempfile.TemporaryDirectory() as folder:
+            for threads in arguments.threads:
+                inputs = compare(name, path, threads, arguments.seconds, Path(folder))
+            if not arguments.no_command:
+                command(name, path, inputs, Path(folder))
 
 
 if __name__ == "__main__":
