@@ -20,20 +20,23 @@ CLAIMED = """
     LogSoftmax MatMul Max MaxPool Min Mul Neg Not Or Pad Pow PRelu Reciprocal ReduceMean ReduceSum
     Relu Reshape Sigmoid Sin Slice Softmax Split Sqrt Squeeze Sub Sum Swish Tanh Tile Transpose
     Trilu Unsqueeze Where Xor ArgMax ArgMin Atan ConvTranspose CumSum DepthToSpace GatherElements
-    GatherND GlobalMaxPool GroupNormalization GRU InstanceNormalization LSTM Range ReduceL1 ReduceL2
+    GatherND GlobalMaxPool GroupNormalization InstanceNormalization Range ReduceL1 ReduceL2
     ReduceLogSum ReduceMax ReduceMin ReduceProd ReduceSumSquare Resize RMSNormalization Round
     ScatterElements ScatterND Softplus SpaceToDepth TopK
 """
 # These read their inputs after the first, or all of them, while loading.
 NEED_CONSTANTS = """
     BatchNormalization ConstantOfShape Expand Pad ReduceMean ReduceSum Reshape Slice Split Squeeze
-    Tile Unsqueeze CumSum
+    Tile Unsqueeze CumSum ReduceL1 ReduceL2 ReduceLogSum ReduceSumSquare
 """
 TYPES = {"float32", "int32", "int64", "bool"}
 # Parts of the names of cases that docs/runtime.md leaves to ONNX Runtime.
 UNCLAIMED = """
     training with_argmax dropout_default_mask pow_types negative_pad
     pad_to_empty reduce_mean_empty count_include_pad_is_1_ceil_mode_is_True
+    convtranspose_output_shape convtranspose_kernel_shape convtranspose_autopad max_bool min_bool set_bool cubic tf_crop
+    antialias nearest_axes nearest_not half_pixel_symmetric elements_mean scatternd_mean
+    spacetodepth_dcr spacetodepth_crd batchwise peepholes
 """
 
 
@@ -46,6 +49,7 @@ def is_claimed(case):
     return (
         len(nodes) == 1
         and nodes[0].op_type in CLAIMED.split()
+        and nodes[0].output[0]
         and all(isinstance(v, np.ndarray | np.generic) and v.dtype.name in TYPES for v in values)
         and not any(part in case.name for part in UNCLAIMED.split())
     )

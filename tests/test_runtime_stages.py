@@ -249,3 +249,11 @@ def test_a_published_voice_speaks_alike():
     without_noise = {"scales": np.float32([0, 1, 0])}
     feeds = [{"input": p, "input_lengths": np.int64([p.size]), **without_noise} for p in phonemes]
     agree(path, *feeds, atol=1e-3, budget="32MiB")
+
+
+def test_a_large_table_stays_in_the_file(tmp_path):
+    onnx.save(build("(int64[n] at) => (float y) { y = Gather(w, at) }", w=noise(9000, 256)), tmp_path / "m")
+    session = agree(tmp_path / "m", {"at": np.int64([8999, -9000, 5])}, {"at": np.int64([1, 2])})
+    assert session.footprint.weight_bytes == 0
+    (tmp_path / "m").unlink()
+    np.testing.assert_array_equal(session.run(None, {"at": [7]})[0], noise(9000, 256)[7:8])

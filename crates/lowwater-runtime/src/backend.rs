@@ -1,12 +1,14 @@
 //! What a back end provides.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use lowwater_kernels::{Packing, Workers};
 use lowwater_onnx::{Model, Node, ValueId};
 
 use crate::editor::Editor;
 use crate::memory::Operands;
+use crate::weights::Constant;
 
 /// A way to run operators. Every refusal is a reason for people.
 pub(crate) trait Backend {
@@ -57,8 +59,12 @@ pub(crate) struct Kernel {
     pub in_place: &'static [usize],
     /// A constant input that it reads in an order of its own.
     pub packed: Option<(usize, Packing)>,
+    /// A constant input that it reads from the file itself.
+    pub unread: Option<usize>,
     /// Scratch space, which the plan puts in the arena.
     pub workspace_bytes: usize,
+    /// Weights that it holds itself, and that are not its operands.
+    pub constants: Vec<Arc<Constant>>,
 }
 
 impl Kernel {
@@ -73,7 +79,14 @@ impl Kernel {
         run: impl Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
         let run = Box::new(run);
-        Self { run, in_place: &[], packed: None, workspace_bytes: 0 }
+        Self {
+            run,
+            in_place: &[],
+            packed: None,
+            unread: None,
+            workspace_bytes: 0,
+            constants: Vec::new(),
+        }
     }
 
     /// How it needs the constant at an input's `position`.

@@ -29,6 +29,15 @@ pub(crate) struct Lowered {
     /// Constants on whose elements the lowering rests.
     used_up: HashSet<ValueId>,
     shared: Orders,
+    /// Whether it serves one set of sizes only.
+    is_rigid: bool,
+}
+
+/// A node of a rearranged model.
+pub(crate) enum Member {
+    /// The one at this position.
+    Old(usize),
+    New(Box<(Node, Operator)>),
 }
 
 /// For each value of the model before it was lowered, its id in a larger one.
@@ -44,7 +53,8 @@ impl Lowered {
         let held = |id| Some((id, weights.order(&identity(&model.values[id])?)?));
         let shared = model.nodes.iter().flat_map(Node::reads).filter_map(held).collect();
         let (operators, owners) = Default::default();
-        let mut lowered = Self { model, operators, owners, derived, used_up, shared };
+        let mut lowered =
+            Self { model, operators, owners, derived, used_up, shared, is_rigid: false };
         let operator = |node| lowered.operator(node, is_guest(node), backends);
         lowered.operators = lowered.model.nodes.iter().map(operator).collect::<Result<_, _>>()?;
 
@@ -56,6 +66,26 @@ impl Lowered {
             lowered.renew(|node| node.reads().any(|id| disputed.contains_key(&id)), backends)?;
         }
         Ok(lowered)
+    }
+
+    /// The same values with other nodes, for today's sizes only.
+    pub fn rearranged(
+        &self,
+        members: Vec<Member>,
+        backends: Backends,
+    ) -> Result<Self, RuntimeError> {
+        let member = |member| match member {
+            Member::Old(index) => {
+                let node: &Node = &self.model.nodes[index];
+                Ok((node.clone(), self.operator(node, self.operators[index].is_guest, backends)?))
+            }
+            Member::New(pair) => Ok(*pair),
+        };
+        let (nodes, operators) =
+            members.into_iter().map(member).collect::<Result<_, RuntimeError>>()?;
+        let (owners, derived, used_up) = Default::default();
+        let (model, shared) = (Model { nodes, ..self.model.clone() }, self.shared.clone());
+        Ok(Self { model, operators, owners, derived, used_up, shared, is_rigid: true })
     }
 
     pub fn owner(&self, id: ValueId) -> ValueId {
@@ -117,7 +147,7 @@ impl Lowered {
             let (old, new) = (&self.model.values[id], &whole.values[origin]);
             let kinds = |value: &Value| (value.ty.element, value.constant.is_some());
             let [before, after] = [old, new].map(|it| it.ty.shape.iter().map(|&size| size.min(2)));
-            let is_free = || !self.used_up.contains(&id);
+            let is_free = || !self.is_rigid && !self.used_up.contains(&id);
             kinds(old) == kinds(new) && before.eq(after) && (is_same(old, new) || is_free())
         })
     }

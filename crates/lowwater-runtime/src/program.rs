@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use index_vec::IndexVec;
+use lowwater::deploy::DeployError;
 use lowwater::{Goal, Options};
 use lowwater_onnx::{Model, ValueId};
 
@@ -11,6 +12,7 @@ use crate::backend::Backends;
 use crate::layout::{Layout, Ports, Rooms};
 use crate::lowered::{Lowered, Origins};
 use crate::memory::{Place, Places, Span};
+use crate::native::tiling;
 use crate::weights::{Constant, Weights};
 use crate::{RuntimeError, partition};
 
@@ -44,12 +46,36 @@ pub(crate) struct Program {
 impl Program {
     pub fn new(model: Model, ports: Ports, means: &mut Means) -> Result<Self, RuntimeError> {
         let mut lowered = partition::lower(model, means.backends, means.weights)?;
-        let layout = Layout::search(&mut lowered, ports, &means.options)?;
+        let (lowered, layout) =
+            match (Layout::search(&mut lowered, ports, &means.options), means.options.goal) {
+                (
+                    Err(RuntimeError::Plan(DeployError::OverBudget(over))),
+                    Goal::Budget(_) | Goal::Percent(_),
+                ) => {
+                    let tiled = tiling::plan(
+                        &lowered,
+                        ports,
+                        [over.budget_bytes, over.least.arena_bytes],
+                        means,
+                    )?;
+                    tiled.ok_or(DeployError::OverBudget(over))?
+                }
+                (layout, _) => (lowered, layout?),
+            };
+        Self::bound(lowered, layout, ports, means.weights)
+    }
+
+    pub fn bound(
+        lowered: Lowered,
+        layout: Layout,
+        ports: Ports,
+        weights: &mut Weights,
+    ) -> Result<Self, RuntimeError> {
         let values = lowered.model.values.iter().map(|_| false).collect();
         let varied = (values, vec![false; lowered.operators.len()]);
         let (steps, inputs, outputs, results) = Default::default();
         let mut program = Self { lowered, layout, ports, steps, inputs, outputs, results, varied };
-        program.bind(means.weights)?;
+        program.bind(weights)?;
         Ok(program)
     }
 
@@ -94,7 +120,11 @@ impl Program {
             if node.outputs.iter().flatten().all(|&id| lowered.owner(id) != id) {
                 continue;
             }
-            let inputs = node.inputs.iter().enumerate();
+            let inputs = node
+                .inputs
+                .iter()
+                .enumerate()
+                .map(|(at, id)| (at, id.filter(|_| kernel.unread != Some(at))));
             let inputs = inputs.map(|(at, id)| id.map(|id| read(&latest, id, kernel.packing(at))));
             let inputs = inputs.map(Option::transpose).collect::<Result<_, _>>()?;
             let mut write = |id| latest.entry(id).insert_entry(span(Some(step), id)).get().clone();
@@ -195,10 +225,11 @@ impl Program {
 
     pub fn constants(&self) -> impl Iterator<Item = &Arc<Constant>> {
         let read = self.steps.iter().flat_map(|step| step.places.inputs.iter().flatten());
-        read.chain(&self.outputs).filter_map(|place| match place {
+        let operands = read.chain(&self.outputs).filter_map(|place| match place {
             Place::Constant(constant) => Some(constant),
             Place::Variable(_) => None,
-        })
+        });
+        operands.chain(self.lowered.operators.iter().flat_map(|it| &it.kernel.constants))
     }
 
     pub fn has_guests(&self) -> bool {

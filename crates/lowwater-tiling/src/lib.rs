@@ -39,6 +39,7 @@ mod block;
 mod check;
 mod demand;
 mod estimate;
+pub mod looped;
 mod network;
 mod region;
 mod script;

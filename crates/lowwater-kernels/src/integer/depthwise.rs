@@ -1,126 +1,107 @@
 //! The integer convolution under which channels do not mix.
 
-use super::{IntegerProduct, Terms, WIDTH};
+use bytemuck::Zeroable;
+
+use super::{Columns, IntegerProduct, Loops, Pair, Terms, WIDTH};
 use crate::Workers;
-use crate::quantise::vectorised;
 
-/// The most taps whose weights are readied at once, and of which the places are kept.
-const TAPS: usize = 64;
+/// The most taps, which is even. A larger window runs as a product with many groups.
+pub(super) const MAX_TAPS: usize = 50;
+/// Strips of channels whose weights are readied at once.
+const STRIPS: usize = 16;
 
-pub(super) fn run(product: &IntegerProduct, terms: &Terms, output: &mut [u8], workers: &Workers) {
-    let (window, channels, bytes) = (&product.window, product.groups, terms.output_width());
-    let length = window.axes[2].output * channels * bytes;
-    workers.for_each_piece(output, length, length * window.taps() / 8, &|top, rows| {
-        vectorised(
-            #[inline(always)]
-            || {
-                for first in (0..channels).step_by(WIDTH) {
-                    let strip = Strip::new(product, terms, first);
-                    for (row, output) in (top..).zip(rows.chunks_exact_mut(length)) {
-                        strip.row(row, output);
-                    }
-                }
-            },
-        );
+/// Some adjacent channels.
+#[derive(Clone, Copy)]
+struct Strip {
+    columns: Columns,
+    /// Less their zeros.
+    weights: [Pair; MAX_TAPS / 2],
+}
+
+pub(super) fn run(
+    loops: impl Loops,
+    product: &IntegerProduct,
+    terms: &Terms,
+    output: &mut [u8],
+    workers: &Workers,
+) {
+    let (window, channels) = (&product.window, product.groups);
+    // Each piece readies the weights, so there are no more than there are threads.
+    let pixels = window.output_pixels().div_ceil(workers.count());
+    let length = pixels * channels * terms.output_width();
+    workers.for_each_piece(output, length, length * window.taps() / 8, &|piece, output| {
+        let blank = Strip { columns: terms.columns(0), weights: Zeroable::zeroed() };
+        let mut strips = [blank; STRIPS];
+        for first in (0..channels).step_by(STRIPS * WIDTH) {
+            let strips = &mut strips[..STRIPS.min((channels - first).div_ceil(WIDTH))];
+            for (strip, first) in strips.iter_mut().zip((first..).step_by(WIDTH)) {
+                strip.ready(product, terms, first);
+            }
+            loops.enter(
+                #[inline(always)]
+                || slide(loops, product, terms, (first, strips), piece * pixels, output),
+            );
+        }
     });
 }
 
-/// Some adjacent channels.
-struct Strip<'a> {
-    product: &'a IntegerProduct,
-    terms: &'a Terms<'a>,
-    first: usize,
-    count: usize,
-    columns: super::Columns,
-    /// Less their zeros, by tap.
-    weights: [[i16; WIDTH]; TAPS],
-    /// The bytes from a window's first tap to each.
-    offsets: [usize; TAPS],
-    /// What the input's zero adds to a window that has no padding.
-    excess: [i32; WIDTH],
-}
-
-impl<'a> Strip<'a> {
-    #[inline(always)]
-    fn new(product: &'a IntegerProduct, terms: &'a Terms, first: usize) -> Self {
-        let (count, columns) = (WIDTH.min(product.groups - first), terms.columns(first));
-        let (weights, offsets, excess) = ([[0; WIDTH]; TAPS], [0; TAPS], [0; WIDTH]);
-        let mut strip = Self { product, terms, first, count, columns, weights, offsets, excess };
-        let [_, height, width] = product.window.axes.map(|axis| axis.kernel);
-        for tap in 0..TAPS.min(product.window.taps()) {
-            let at = [tap / width / height, tap / width % height, tap % width];
-            let axes = product.window.axes.iter().zip(at);
-            let pixels =
-                axes.fold(0, |pixels, (axis, at)| pixels * axis.input + at * axis.dilation);
-            (strip.weights[tap], strip.offsets[tap]) =
-                (strip.weights_of(tap), pixels * product.groups);
-            for (excess, weight) in strip.excess.iter_mut().zip(strip.weights[tap]) {
-                *excess += terms.grid.zero * i32::from(weight);
+impl Strip {
+    fn ready(&mut self, product: &IntegerProduct, terms: &Terms, first: usize) {
+        let flip = if terms.is_signed { 0 } else { 0x80 };
+        self.columns = terms.columns(first);
+        for (tap, row) in terms.weights.chunks_exact(product.groups).enumerate() {
+            for (lane, byte) in row[first..].iter().take(WIDTH).enumerate() {
+                let weight = i32::from((byte ^ flip) as i8) - self.columns.zeros[lane];
+                self.weights[tap / 2][lane][tap % 2] = weight as i16;
+                // Levels are summed as they are, so the bias takes away what their zero adds.
+                self.columns.bias[lane] =
+                    self.columns.bias[lane].wrapping_sub(terms.grid.zero * weight);
             }
         }
-        strip
     }
+}
 
-    /// The strip's bytes at `start`. Lanes past its end hold anything.
-    #[inline(always)]
-    fn lanes(&self, bytes: &[u8], start: usize) -> [u8; WIDTH] {
-        bytes[start..].first_chunk().copied().unwrap_or_else(|| {
-            let mut lanes = [0; WIDTH];
-            lanes[..self.count].copy_from_slice(&bytes[start..][..self.count]);
-            lanes
-        })
+/// Computes the channels of `strips`, which start at `first`, for the pixels from `top` on.
+#[inline(always)]
+fn slide<L: Loops>(
+    loops: L,
+    product: &IntegerProduct,
+    terms: &Terms,
+    (first, strips): (usize, &[Strip]),
+    top: usize,
+    output: &mut [u8],
+) {
+    let (window, channels, bytes) = (&product.window, product.groups, terms.output_width());
+    let (Terms { input, grid, finish, .. }, count) = (*terms, window.taps());
+    let [_, tall, wide] = window.axes.map(|axis| axis.kernel);
+    let (mut places, mut offsets) = ([[0; 3]; MAX_TAPS], [0; MAX_TAPS]);
+    for tap in 0..count {
+        places[tap] = [tap / wide / tall, tap / wide % tall, tap % wide];
+        let axes = window.axes.iter().zip(places[tap]);
+        offsets[tap] = axes.fold(0, |pixels, (axis, at)| pixels * axis.input + at * axis.dilation);
     }
-
-    #[inline(always)]
-    fn weights_of(&self, tap: usize) -> [i16; WIDTH] {
-        let flip = if self.terms.is_signed { 0 } else { 0x80 };
-        let bytes = self.lanes(self.terms.weights, tap * self.product.groups + self.first);
-        std::array::from_fn(|at| {
-            i16::from((bytes[at] ^ flip) as i8) - self.columns.zeros[at] as i16
-        })
-    }
-
-    #[inline(always)]
-    fn row(&self, row: usize, output: &mut [u8]) {
-        let (window, channels) = (&self.product.window, self.product.groups);
-        let (Terms { input, grid, .. }, taps) = (*self.terms, window.taps());
-        let ([depth, height, width], bytes) = (window.axes, self.terms.output_width());
-        let [image, z, y, _] = window.locate(row * width.output);
-        let (planes, lines) = (depth.taps_inside(z), height.taps_inside(y));
-        let is_inside = taps <= TAPS && planes.len() * lines.len() == depth.kernel * height.kernel;
-        let start_of = |plane, line, x, column| {
-            let top = (image * depth.input + depth.source(z, plane)) * height.input;
-            let pixel = (top + height.source(y, line)) * width.input + width.source(x, column);
-            pixel * channels + self.first
-        };
-        for x in 0..width.output {
-            let (mut sums, columns) = ([0; WIDTH], width.taps_inside(x));
-            if is_inside && columns.len() == width.kernel {
-                let start = start_of(0, 0, x, 0);
-                for (weights, offset) in self.weights[..taps].iter().zip(&self.offsets) {
-                    let bytes = self.lanes(input, start + offset);
-                    for lane in 0..WIDTH {
-                        sums[lane] += i32::from(bytes[lane] ^ grid.flip) * i32::from(weights[lane]);
-                    }
-                }
-                sums.iter_mut().zip(self.excess).for_each(|(sum, excess)| *sum -= excess);
-            } else {
-                for plane in planes.clone() {
-                    for line in lines.clone() {
-                        for column in columns.clone() {
-                            let tap = (plane * height.kernel + line) * width.kernel + column;
-                            let weights =
-                                if tap < TAPS { self.weights[tap] } else { self.weights_of(tap) };
-                            let bytes = self.lanes(input, start_of(plane, line, x, column));
-                            for lane in 0..WIDTH {
-                                sums[lane] += grid.steps(bytes[lane]) * i32::from(weights[lane]);
-                            }
-                        }
-                    }
-                }
+    let padding = [grid.zero as u8 ^ grid.flip; STRIPS * WIDTH];
+    let mut taps = [&padding[..]; MAX_TAPS];
+    let pixels = window.pixels(top..top + output.len() / (channels * bytes));
+    for (at, output) in pixels.zip(output.chunks_exact_mut(channels * bytes)) {
+        let corners = window.source(at, [0; 3]).zip(window.source(at, places[count - 1]));
+        for tap in 0..count {
+            let pixel = match corners {
+                Some((corner, _)) => Some(corner + offsets[tap]),
+                None => window.source(at, places[tap]),
+            };
+            taps[tap] = pixel.map_or(&padding[..], |pixel| &input[pixel * channels + first..]);
+        }
+        let targets = output[first * bytes..].chunks_mut(WIDTH * bytes);
+        for (index, (strip, target)) in strips.iter().zip(targets).enumerate() {
+            let mut sums = L::Row::zeroed();
+            for (&[a, b], weights) in
+                taps[..count.next_multiple_of(2)].as_chunks().0.iter().zip(&strip.weights)
+            {
+                let both = [super::lanes(a, index * WIDTH), super::lanes(b, index * WIDTH)];
+                sums = loops.weigh(sums, both, grid.flip, weights);
             }
-            let target = &mut output[(x * channels + self.first) * bytes..][..self.count * bytes];
-            self.terms.store(sums, &self.columns, target);
+            loops.store(sums, None, &strip.columns, finish, target);
         }
     }
 }

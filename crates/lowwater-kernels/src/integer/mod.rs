@@ -1,16 +1,22 @@
 //! Products and convolutions of bytes. Their sums are exact, on any processor.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod depthwise;
-mod tile;
+mod plain;
 
 use std::ops::Range;
 
-use crate::quantise::{Grid, vectorised};
+use bytemuck::Zeroable;
+
+use crate::quantise::Grid;
 use crate::{Window, Workers};
-use tile::{Sums, TALL, multiply};
+use plain::{Loops, Plain};
 
 /// Columns of a panel of the weights.
 pub(crate) const WIDTH: usize = 16;
+/// Rows of a full tile.
+const TALL: usize = 6;
 /// Inputs that a task keeps on its stack, less their zero and in 16 bits.
 const STAGED: usize = 72 << 10;
 /// The most rows that share each pass over the weights.
@@ -65,7 +71,11 @@ pub enum Finish<'a> {
     Bytes([f32; 2], Grid),
 }
 
+/// For each channel of a strip, the weights of two taps.
+type Pair = [[i16; 2]; WIDTH];
+
 /// The [`Terms`] of one panel's columns.
+#[derive(Clone, Copy)]
 struct Columns {
     zeros: [i32; WIDTH],
     bias: [i32; WIDTH],
@@ -101,35 +111,27 @@ impl Terms<'_> {
             bounds,
         }
     }
+}
 
-    /// Writes as many results as `target` has room for.
-    #[inline(always)]
-    fn store(&self, sums: [i32; WIDTH], columns: &Columns, target: &mut [u8]) {
-        #[inline(always)]
-        fn put<const BYTES: usize>(bytes: &[u8], target: &mut [u8]) {
-            match target.first_chunk_mut::<BYTES>() {
-                Some(whole) => whole.copy_from_slice(bytes),
-                None => target.copy_from_slice(&bytes[..target.len()]),
-            }
-        }
-        let (mut whole, mut floats, mut bytes) = ([0; WIDTH], [0.0; WIDTH], [0; WIDTH]);
-        for lane in 0..WIDTH {
-            whole[lane] = sums[lane].wrapping_add(columns.bias[lane]);
-            floats[lane] = whole[lane] as f32 * columns.factors[lane];
-        }
-        match self.finish {
-            Finish::Sums => put::<{ 4 * WIDTH }>(bytemuck::bytes_of(&whole), target),
-            Finish::Floats(_) => {
-                floats.iter_mut().zip(&columns.shifts).for_each(|(x, shift)| *x += shift);
-                put::<{ 4 * WIDTH }>(bytemuck::bytes_of(&floats), target);
-            }
-            Finish::Bytes(_, grid) => {
-                for lane in 0..WIDTH {
-                    bytes[lane] = grid.byte(floats[lane], columns.bounds);
-                }
-                put::<WIDTH>(&bytes, target);
-            }
-        }
+/// Copies as many of `BYTES` bytes as `target` has room for.
+#[inline(always)]
+fn put<const BYTES: usize>(bytes: &[u8], target: &mut [u8]) {
+    match target.first_chunk_mut::<BYTES>() {
+        Some(whole) => whole.copy_from_slice(bytes),
+        None => target.copy_from_slice(&bytes[..target.len()]),
+    }
+}
+
+/// The bytes from `start` on, with zeros past their end.
+#[inline(always)]
+fn lanes(bytes: &[u8], start: usize) -> [u8; WIDTH] {
+    #[cold]
+    fn padded(bytes: &[u8]) -> [u8; WIDTH] {
+        std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+    }
+    match bytes.get(start..start + WIDTH).and_then(<[u8]>::first_chunk) {
+        Some(&whole) => whole,
+        None => padded(&bytes[start..]),
     }
 }
 
@@ -140,9 +142,12 @@ struct Shared(*mut u8);
 unsafe impl Sync for Shared {}
 
 impl IntegerProduct {
-    /// Whether each channel makes one channel.
+    /// Whether each channel makes one channel, under a window that is not too large.
     pub fn is_depthwise(&self) -> bool {
-        self.groups > 1 && self.channels == 1 && self.columns == 1
+        self.groups > 1
+            && self.channels == 1
+            && self.columns == 1
+            && self.window.taps() <= depthwise::MAX_TAPS
     }
 
     /// Products in each sum, up to an even number.
@@ -152,6 +157,14 @@ impl IntegerProduct {
 
     /// Panics if a slice has the wrong length, or the depth is 0 or over [`MAX_DEPTH`].
     pub fn run(&self, terms: &Terms, output: &mut [u8], workers: &Workers) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(loops) = avx2::Avx2::detect() {
+            return self.run_with(loops, terms, output, workers);
+        }
+        self.run_with(Plain, terms, output, workers);
+    }
+
+    fn run_with(&self, loops: impl Loops, terms: &Terms, output: &mut [u8], workers: &Workers) {
         let (rows, width) = (self.window.output_pixels(), self.groups * self.columns);
         assert_eq!(terms.input.len(), self.window.input_pixels() * self.groups * self.channels);
         assert_eq!(output.len(), rows * width * terms.output_width());
@@ -159,7 +172,7 @@ impl IntegerProduct {
             return;
         }
         if self.is_depthwise() {
-            return depthwise::run(self, terms, output, workers);
+            return depthwise::run(loops, self, terms, output, workers);
         }
         let height = BLOCK_ROWS.min(STAGED / self.depth() / TALL * TALL);
         let threads = workers.count().min(rows * width * self.depth() / LEAST_WORK);
@@ -171,13 +184,16 @@ impl IntegerProduct {
         let across = panels.min(wanted.div_ceil(down));
         let output = &Shared(output.as_mut_ptr());
         workers.for_each(down * across, &|task| {
-            let (band, part, mut staged) = (task / across, task % across, [0; STAGED]);
+            let (band, part, mut staged) = (task / across, task % across, [0; STAGED + WIDTH]);
             let chosen = panels * part / across..panels * (part + 1) / across;
             for top in (blocks * band / down..blocks * (band + 1) / down).map(|it| it * height) {
                 for group in 0..self.groups {
                     let rows = top.min(rows)..rows.min(top + height);
                     let task = Task { product: self, terms, group, rows, output };
-                    task.run(chosen.clone(), &mut staged);
+                    loops.enter(
+                        #[inline(always)]
+                        || task.run(loops, chosen.clone(), &mut staged),
+                    );
                 }
             }
         });
@@ -194,85 +210,93 @@ struct Task<'a> {
 }
 
 impl Task<'_> {
-    fn run(&self, panels: Range<usize>, staged: &mut [i16]) {
+    #[inline(always)]
+    fn run<L: Loops>(&self, loops: L, panels: Range<usize>, staged: &mut [i16]) {
         let &IntegerProduct { groups, columns, .. } = self.product;
-        let (depth, bytes) = (self.product.depth(), self.terms.output_width());
+        let (depth, bytes, finish) =
+            (self.product.depth(), self.terms.output_width(), self.terms.finish);
         let has_zeros = !self.terms.is_signed || self.terms.zeros.iter().any(|&zero| zero != 0);
-        vectorised(
-            #[inline(always)]
-            || {
-                self.stage(staged);
-                let (mut totals, mut sums) = ([0; BLOCK_ROWS], Sums::default());
-                if has_zeros {
-                    for (total, row) in
-                        totals[..self.rows.len()].iter_mut().zip(staged.chunks(depth))
-                    {
-                        *total = row.iter().map(|&steps| i32::from(steps)).sum();
-                    }
+        self.stage(loops, staged);
+        let (mut totals, mut sums) = ([None; BLOCK_ROWS], [L::Row::zeroed(); TALL]);
+        if has_zeros {
+            for (total, row) in totals[..self.rows.len()].iter_mut().zip(staged.chunks(depth)) {
+                *total = Some(row.iter().map(|&steps| i32::from(steps)).sum());
+            }
+        }
+        for panel in panels {
+            let first = self.group * columns + panel * WIDTH;
+            let (own, count) = (self.terms.columns(first), WIDTH.min(columns - panel * WIDTH));
+            let start = (self.group * columns.div_ceil(WIDTH) + panel) * WIDTH * depth;
+            let weights = &self.terms.weights[start..][..WIDTH * depth];
+            for top in (0..self.rows.len()).step_by(TALL) {
+                let height = TALL.min(self.rows.len() - top);
+                loops.multiply(&staged[top * depth..][..height * depth], weights, &mut sums);
+                for (row, &sums) in (top..).zip(&sums[..height]) {
+                    let at = ((self.rows.start + row) * groups * columns + first) * bytes;
+                    // SAFETY: this is a row of this task's rectangle.
+                    let target = unsafe {
+                        std::slice::from_raw_parts_mut(self.output.0.add(at), count * bytes)
+                    };
+                    loops.store(sums, totals[row], &own, finish, target);
                 }
-                for panel in panels {
-                    let first = self.group * columns + panel * WIDTH;
-                    let (own, count) =
-                        (self.terms.columns(first), WIDTH.min(columns - panel * WIDTH));
-                    let start = (self.group * columns.div_ceil(WIDTH) + panel) * WIDTH * depth;
-                    let weights = &self.terms.weights[start..][..WIDTH * depth];
-                    for top in (0..self.rows.len()).step_by(TALL) {
-                        let height = TALL.min(self.rows.len() - top);
-                        multiply(&staged[top * depth..][..height * depth], weights, &mut sums);
-                        for (row, mut sums) in (top..top + height).zip(sums) {
-                            if has_zeros {
-                                for (sum, zero) in sums.iter_mut().zip(own.zeros) {
-                                    *sum = sum.wrapping_sub(zero.wrapping_mul(totals[row]));
-                                }
-                            }
-                            let at = ((self.rows.start + row) * groups * columns + first) * bytes;
-                            // SAFETY: this is a row of this task's rectangle.
-                            let target = unsafe {
-                                std::slice::from_raw_parts_mut(self.output.0.add(at), count * bytes)
-                            };
-                            self.terms.store(sums, &own, target);
-                        }
-                    }
-                }
-            },
-        );
+            }
+        }
     }
 
-    /// Lays out what each row multiplies, with zeros for padding. An odd row's last entry stays 0.
+    /// Lays out what each row multiplies, with zeros for padding and for an odd row's last entry.
     #[inline(always)]
-    fn stage(&self, staged: &mut [i16]) {
+    fn stage(&self, loops: impl Loops, staged: &mut [i16]) {
         let &IntegerProduct { window, groups, channels, .. } = self.product;
-        let (Terms { input, grid, .. }, depth) = (*self.terms, self.product.depth());
-        let [deep, tall, wide] = window.axes.map(|axis| axis.kernel);
-        let convert = |bytes: &[u8], target: &mut [i16]| {
-            for (steps, &byte) in target.iter_mut().zip(bytes) {
-                *steps = i16::from(byte ^ grid.flip) - grid.zero as i16;
-            }
-        };
+        let (depth, [deep, tall, wide]) =
+            (self.product.depth(), window.axes.map(|axis| axis.kernel));
         let is_plain =
             window.axes.iter().all(|it| it.kernel == 1 && it.stride == 1 && it.input == it.output);
         if is_plain && groups == 1 && depth == channels {
-            return convert(&input[self.rows.start * depth..self.rows.end * depth], staged);
+            return self.convert(loops, self.rows.start * depth, self.rows.len() * depth, staged);
         }
-        let are_adjacent = groups == 1 && window.axes[2].dilation == 1;
-        for (at, row) in window.pixels(self.rows.clone()).zip(staged.chunks_exact_mut(depth)) {
-            let mut lines = row.chunks_exact_mut(wide * channels);
-            for (z, y) in (0..deep).flat_map(|z| (0..tall).map(move |y| (z, y))) {
-                let Some(line) = lines.next() else { return };
-                let ends = window.source(at, [z, y, 0]).zip(window.source(at, [z, y, wide - 1]));
-                if let Some((pixel, _)) = ends.filter(|_| are_adjacent) {
-                    convert(&input[pixel * channels..][..line.len()], line);
-                    continue;
-                }
-                for (x, target) in line.chunks_exact_mut(channels).enumerate() {
-                    match window.source(at, [z, y, x]) {
-                        Some(pixel) => {
-                            convert(&input[(pixel * groups + self.group) * channels..], target)
+        let (last, are_adjacent) =
+            ([deep - 1, tall - 1, wide - 1], groups == 1 && window.axes[2].dilation == 1);
+        let [planes, lines, pixels] = window.axes;
+        for (row, at) in window.pixels(self.rows.clone()).enumerate() {
+            let (corners, mut next) =
+                (window.source(at, [0; 3]).zip(window.source(at, last)), row * depth);
+            for z in 0..deep {
+                for y in 0..tall {
+                    let down =
+                        (z * planes.dilation * lines.input + y * lines.dilation) * pixels.input;
+                    let left = corners.map(|(corner, _)| corner + down);
+                    if let Some(left) = left.filter(|_| are_adjacent) {
+                        self.convert(loops, left * channels, wide * channels, &mut staged[next..]);
+                        next += wide * channels;
+                        continue;
+                    }
+                    for x in 0..wide {
+                        let pixel = match left {
+                            Some(left) => Some(left + x * pixels.dilation),
+                            None => window.source(at, [z, y, x]),
+                        };
+                        match pixel.map(|pixel| (pixel * groups + self.group) * channels) {
+                            Some(start) => {
+                                self.convert(loops, start, channels, &mut staged[next..])
+                            }
+                            None => staged[next..][..channels].fill(0),
                         }
-                        None => target.fill(0),
+                        next += channels;
                     }
                 }
             }
+            staged[next] = 0;
+        }
+    }
+
+    /// Stages `count` inputs from `start`. It spoils up to a vector's entries after them.
+    #[inline(always)]
+    fn convert(&self, loops: impl Loops, start: usize, count: usize, staged: &mut [i16]) {
+        let Terms { input, grid, .. } = *self.terms;
+        for (at, target) in
+            staged[..count.next_multiple_of(WIDTH)].as_chunks_mut().0.iter_mut().enumerate()
+        {
+            *target = loops.steps(lanes(input, start + at * WIDTH), grid.flip, grid.zero as i16);
         }
     }
 }

@@ -12,7 +12,7 @@ use rten_simd::SimdOp;
 
 use crate::activation::Clamp;
 use crate::{Activation, Window, Workers};
-use dots::Dots;
+use dots::{Dots, STREAMS, Streams};
 pub use narrow::{Blocks, Narrow};
 pub use packing::{Packing, Stored};
 use packing::{Panel, WIDEST};
@@ -96,7 +96,7 @@ impl Product {
             return;
         }
         let is_one_row = self.window == Window::pointwise(1) && self.groups == 1;
-        if is_one_row && self.order == WeightOrder::ByColumn && factors.narrow.is_none() {
+        if is_one_row && self.order != WeightOrder::ByRow && factors.narrow.is_none() {
             return self.dots(factors, output, workers);
         }
         let work = output.len() * self.window.taps() * self.channels;
@@ -118,12 +118,19 @@ impl Product {
     }
 
     fn dots(&self, factors: Factors, output: &mut [f32], workers: &Workers) {
-        workers.for_each_piece(output, 1, self.channels / 4, &|first, sums| {
+        let unit = STREAMS * WIDEST;
+        workers.for_each_piece(output, unit, unit * self.channels / 4, &|piece, sums| {
+            let first = piece * unit;
             if !self.accumulates {
                 sums.fill(0.0);
             }
             let columns = &factors.weights[first * self.channels..];
-            Dots { row: factors.input, columns, sums }.dispatch();
+            let dots = Dots { row: factors.input, columns, sums };
+            if self.order == WeightOrder::Panels {
+                Streams(dots).dispatch()
+            } else {
+                dots.dispatch()
+            }
             let bias = factors.bias.map_or(&[][..], |bias| &bias[first..]);
             sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
             self.activation.apply(sums);

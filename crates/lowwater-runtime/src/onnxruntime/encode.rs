@@ -88,12 +88,13 @@ pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, S
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
 }
 
-/// Only a weight has sizes, so that one session serves all runs.
+/// Only a weight has a shape, so that one session serves all runs. From a rank alone, ONNX infers
+/// some sizes wrongly.
 fn declaration(model: &Model, id: ValueId) -> Message {
     let Value { ty, constant, .. } = &model.values[id];
     let is_weight = constant.is_some() && !model.varying.contains(&id);
-    let size = |&size: &usize| if is_weight { new().int(1, size as i64) } else { new() };
-    let ty = new().int(1, ty.element as i64).bytes(2, new().each(1, ty.shape.iter().map(size)));
+    let shape = new().each(1, ty.shape.iter().map(|&size| new().int(1, size as i64)));
+    let ty = new().int(1, ty.element as i64).each(2, is_weight.then_some(shape));
     new().bytes(1, name(id)).bytes(2, new().bytes(1, ty))
 }
 

@@ -156,7 +156,7 @@ impl<'a> Run<'a> {
             RuntimeError::Plan(DeployError::OverBudget(it)) if beside > 0 || stage.is_by_data => {
                 over(beside + it.least.arena_bytes as usize)
             }
-            error => error,
+            error => error.beside(beside),
         })?;
         let Some(Planned { program, engine, origins }) = planned else { return Ok(()) };
         let (own, arena_bytes) = (&program.lowered.model, program.layout.arena_bytes);

@@ -3,14 +3,19 @@
 use bytemuck::pod_read_unaligned;
 use lowwater_kernels::elementwise::repeat;
 use lowwater_kernels::{Packing, Walk, dense_strides};
-use lowwater_onnx::ElementType;
+use lowwater_onnx::{Data, ElementType};
 
 use super::product_of;
 use crate::backend::Kernel;
 use crate::native::call::{Call, require};
 
-/// A table that a product shares, as tied embeddings do, is read as that has `packed` it.
-pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, String> {
+/// A table of this size that nothing else reads stays in the file, if its rows are worth a system
+/// call each. A run needs few of them.
+const LEAST_UNREAD_BYTES: usize = 8 << 20;
+const LEAST_ROW_BYTES: usize = 256;
+
+/// A table that a product shares, as tied embeddings do, is read in that one's `order`.
+pub(super) fn gather(call: Call, order: Option<Option<Packing>>) -> Result<Kernel, String> {
     let (shape, axis) = (call.shape(0)?, call.axis(0)?);
     let (size, bytes) = (shape[axis], product_of(&shape[axis + 1..]) * call.width()?);
     let (width, read): (_, fn(&[u8]) -> i64) = match call.input(1)?.element {
@@ -19,11 +24,16 @@ pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, Stri
         other => return Err(format!("{other} is not supported as an index")),
     };
     let is_table = |packing: &Packing| axis == 0 && shape == [packing.columns, packing.channels];
-    let packed = packed.filter(is_table);
+    let packed = order.flatten().filter(is_table);
+    let table = call.model.values[call.id(0)?].constant.clone().filter(|data| {
+        let is_large = data.byte_count() >= LEAST_UNREAD_BYTES && bytes >= LEAST_ROW_BYTES;
+        order.is_none() && axis == 0 && is_large && matches!(data, Data::Embedded { .. })
+    });
+    let unread = table.as_ref().map(|_| 0);
     let read_row = packed.and_then(Packing::row_reader);
     let packed = packed.filter(|_| read_row.is_some()).map(|packing| (0, packing));
     let kernel = Kernel::fallible(move |operands, _| {
-        let (input, indices) = (operands.input::<u8>(0), operands.input::<u8>(1));
+        let (input, indices) = (operands.optional(0).unwrap_or_default(), operands.input::<u8>(1));
         let blocks = operands.output::<u8>(0).chunks_exact_mut(indices.len() / width * bytes);
         for (outer, block) in blocks.enumerate() {
             for (target, index) in
@@ -32,15 +42,18 @@ pub(super) fn gather(call: Call, packed: Option<Packing>) -> Result<Kernel, Stri
                 let at = usize::try_from(if index < 0 { index + size as i64 } else { index }).ok();
                 let outside = || format!("index {index} is outside an axis of size {size}");
                 let at = at.filter(|&at| at < size).ok_or_else(outside)?;
-                match &read_row {
-                    Some(read_row) => read_row(input, at, target),
-                    None => target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]),
+                match (&table, &read_row) {
+                    (Some(table), _) => {
+                        table.read_at(at * bytes, target).map_err(|error| error.to_string())?
+                    }
+                    (_, Some(read_row)) => read_row(input, at, target),
+                    _ => target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]),
                 }
             }
         }
         Ok(())
     });
-    Ok(Kernel { packed, ..kernel })
+    Ok(Kernel { packed, unread, ..kernel })
 }
 
 pub(super) fn pad(call: Call) -> Result<Kernel, String> {

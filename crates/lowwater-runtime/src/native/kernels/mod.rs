@@ -15,7 +15,7 @@ mod statistics;
 use super::call::Call;
 use crate::backend::{Kernel, Orders};
 pub(super) use elementwise::{activation, is_elementwise};
-pub(super) use product::is_depthwise;
+pub(super) use product::{is_depthwise, window};
 
 pub(super) fn build(call: Call, shared: &Orders) -> Result<Kernel, String> {
     let order = |position| call.node.input(position).and_then(|id| shared.get(&id)).copied();
@@ -61,7 +61,7 @@ pub(super) fn build(call: Call, shared: &Orders) -> Result<Kernel, String> {
         "Tile" => movement::tile(call),
         "Concat" => movement::concat(call),
         "Split" => movement::split(call),
-        "Gather" => indexing::gather(call, order(0).flatten()),
+        "Gather" => indexing::gather(call, order(0)),
         "Pad" => indexing::pad(call),
         "Trilu" => indexing::triangle(call),
         "ConstantOfShape" => indexing::constant_of_shape(call),

@@ -34,7 +34,7 @@ fn target<'a>(operands: &'a mut Operands, product: &Product) -> &'a mut [f32] {
     if product.accumulates { operands.output_from(RESIDUAL) } else { operands.output(0) }
 }
 
-pub(super) fn window(call: Call, kernel: &[usize]) -> Result<Window, String> {
+pub(in crate::native) fn window(call: Call, kernel: &[usize]) -> Result<Window, String> {
     window_over(call, call.shape(0)?, kernel)
 }
 

@@ -165,10 +165,22 @@ impl Finder<'_> {
         call.node.input(0).filter(|_| swaps && (is_row || rank == 2 && call.is_constant(0)))
     }
 
+    /// What `id` is a copy of, through operators that do nothing.
+    fn before_copies(&self, mut id: ValueId) -> ValueId {
+        let original =
+            |id| ["Cast", "Dropout", "Identity"].iter().find_map(|name| self.unary(id, name));
+        let ty = &self.model.values[id].ty;
+        while let Some(source) = original(id).filter(|&source| self.model.values[source].ty == *ty)
+        {
+            id = source;
+        }
+        id
+    }
+
     /// A product with the softmax of another, which may be scaled and then masked.
     fn attention(&self, node: &Node) -> Option<Node> {
         let (shares, values) = (node.input(0)?, node.input(1)?);
-        let softmax = self.call(shares, "Softmax")?;
+        let softmax = self.call(self.before_copies(shares), "Softmax")?;
         let (ty, result) = (softmax.output(), &self.model.values[node.output(0)?].ty);
         let axis = softmax.axis(if softmax.node.opset < 13 { 1 } else { -1 }).ok()?;
         let scored = |id: ValueId| {
@@ -182,7 +194,7 @@ impl Finder<'_> {
                 .filter(|it| it.output() == ty && it.node.attributes.is_empty())?;
             Some((product.node, scale))
         };
-        let scores = softmax.node.input(0)?;
+        let scores = self.before_copies(softmax.node.input(0)?);
         let masked =
             || self.either(scores, "Add").find_map(|(id, mask)| Some((scored(id)?, Some(mask))));
         let ((product, scale), mask) = scored(scores).map(|found| (found, None)).or_else(masked)?;
