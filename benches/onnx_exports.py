@@ -76,7 +76,9 @@ class Decoder(torch.nn.Module):
             cache.update(*pair, layer)
             cache.layers[layer].keys, cache.layers[layer].values = pair
         seen = torch.arange(mask.shape[1])
-        is_open = (seen <= seen[mask.shape[1] - tokens.shape[1] :, None]) & (mask[:, None, None] > 0)
+        is_open = (seen <= seen[mask.shape[1] - tokens.shape[1] :, None]) & (
+            mask[:, None, None] > 0
+        )
         bias = torch.where(is_open, 0.0, torch.finfo(torch.float32).min)
         logits = self.model(
             tokens, attention_mask=bias, position_ids=positions, past_key_values=cache

@@ -20,8 +20,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 MIB = 1 << 20
 DECODERS = ("distilgpt2_decoder", "smollm2", "merged_decoder")
 # The size of every open dimension but the batch.
-LENGTHS = {"piper": 100, "kokoro": 30, "whisper_decoder": 32, "unet": 1024}
-BUDGETS = {"unet": 64 * MIB}
+LENGTHS = {"piper": 100, "kokoro": 30, "whisper_decoder": 32, "unet": 1024, "unet_4096": 4096}
+BUDGETS = {"unet": 64 * MIB, "unet_4096": 64 * MIB}
+# Of the U-Net's input and output, which the command holds within its budget.
+PIXEL_BYTES = 28
 PROMPT = 64
 # A child's peak starts at its parent's size, so a small process does the starting.
 METER = """
@@ -99,16 +101,18 @@ def measure(runtime, name, path, threads, seconds, folder):
     feed = first_feed(name, session.get_inputs())
     outputs, times = session.run(None, feed), []
     first = clock() - started
+    folder = Path(folder)
     for key, array in feed.items():
         np.save(folder / f"{key}.npy", array)
-    while len(times) < PROMPT if name in DECODERS else len(times) < 3 or sum(times) < seconds:
+    while len(times) < PROMPT if name in DECODERS else sum(times) < seconds:
         if name in DECODERS:
             feed = next_token(feed, outputs)
         del outputs
         started = clock()
         outputs = session.run(None, feed)
         times.append(clock() - started)
-    np.save(folder / runtime, outputs[0])
+    # Boxes whose scores all but tie may change places, so a detector is judged by its scores.
+    np.save(folder / runtime, outputs[name == "ssdlite"])
     # A decoder's mean includes whatever its new lengths cost.
     latency = np.mean(times) if name in DECODERS else min(times)
     peak = resident_mib("VmHWM:") - idle
@@ -117,17 +121,21 @@ def measure(runtime, name, path, threads, seconds, folder):
 
 def compare(name, path, threads, seconds, folder):
     def child(runtime):
-        call = f"measure({runtime!r}, {name!r}, {str(path)!r}, {threads}, {seconds}, Path({str(folder)!r}))"
-        code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from runtime import *; {call}"
-        return json.loads(peak_mib(sys.executable, "-c", code)[1][-1])
+        arguments = json.dumps([runtime, name, str(path), threads, seconds, str(folder)])
+        return json.loads(peak_mib(sys.executable, __file__, "--child", arguments)[1][-1])
 
-    ours, peers = child("lowwater"), child("onnxruntime")
+    ours = child("lowwater")
+    # The peer would need some 15 GiB.
+    if name == "unet_4096":
+        print(f"{name}, {threads}: {ours['ms']:.0f} ms; {ours['peak']:.0f} MiB", flush=True)
+        return ours["inputs"]
+    peers = child("onnxruntime")
     found, expected = (np.load(folder / f"{it}.npy") for it in ("lowwater", "onnxruntime"))
     error = np.abs(found - expected).max() if found.shape == expected.shape else np.inf
-    figures = [("ms", "{:.1f}", "ms"), ("peak", "{:.0f}", "MiB"), ("first", "{:.2f}", "s to a result")]
+    figures = [("ms", 1, "ms"), ("peak", 0, "MiB"), ("first", 2, "s to a result")]
     cells = [
-        f"{form.format(ours[key])} and {form.format(peers[key])} {unit} ({ours[key] / peers[key]:.2f})"
-        for key, form, unit in figures
+        f"{ours[key]:.{digits}f} and {peers[key]:.{digits}f} {unit} ({ours[key] / peers[key]:.2f})"
+        for key, digits, unit in figures
     ]
     largest = np.abs(expected).max()
     print(f"{name}, {threads}: {'; '.join(cells)}; off by {error:.1e} in {largest:.2g}", flush=True)
@@ -137,7 +145,7 @@ def compare(name, path, threads, seconds, folder):
 def command(name, path, inputs, folder):
     flags = [f"--input={key}={folder / key}.npy" for key in inputs]
     if name in BUDGETS:
-        flags.append(f"--budget={BUDGETS[name]}")
+        flags.append(f"--budget={BUDGETS[name] + PIXEL_BYTES * LENGTHS[name] ** 2}")
     started = time.perf_counter()
     line = [sys.executable, "-m", "lowwater", "run", path, *flags, "-o", folder / "out", "--json"]
     peak, _ = peak_mib(*line)
@@ -146,13 +154,16 @@ def command(name, path, inputs, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=NAMES)
+    parser.add_argument("models", nargs="*", default=[*NAMES, "unet_4096"])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=1, help="to repeat each model for")
     parser.add_argument("--no-command", action="store_true")
+    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.child:
+        return measure(*arguments.child)
     for name in arguments.models:
-        path = path_of(name)
+        path = path_of(name.removesuffix("_4096"))
         with tempfile.TemporaryDirectory() as folder:
             for threads in arguments.threads:
                 inputs = compare(name, path, threads, arguments.seconds, Path(folder))

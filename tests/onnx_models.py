@@ -15,7 +15,9 @@ def build(text, *, opset=18, ir=10, **weights):
     """An output that is written as a scalar may have any shape."""
     header = f'<ir_version: {ir}, opset_import: ["": {opset}, "com.microsoft": 1]> g '
     model = parser.parse_model(header + text)
-    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(v), k) for k, v in weights.items()
+    )
     for output in model.graph.output:
         if output.type.HasField("tensor_type") and not output.type.tensor_type.shape.dim:
             output.type.tensor_type.ClearField("shape")
@@ -41,7 +43,9 @@ def agree(model, *feeds, rtol=1e-4, atol=1e-5, **options):
     for feed in feeds:
         for found, expected in zip(ours.run(None, feed), theirs.run(None, feed), strict=True):
             assert found.dtype == expected.dtype
-            np.testing.assert_allclose(found.astype(float), expected.astype(float), rtol, atol, strict=True)
+            np.testing.assert_allclose(
+                found.astype(float), expected.astype(float), rtol, atol, strict=True
+            )
     return ours
 
 

@@ -66,7 +66,10 @@ def test_initializers_in_the_options_are_used():
 
 def test_an_active_adapter_is_used(tmp_path):
     text = "(float[2] x, float[k] gain) => (float[2] y) { y = Mul(x, gain) }"
-    session, file = lowwater.Session(encode(text, gain=np.float32([2]))), onnxruntime.AdapterFormat()
+    session, file = (
+        lowwater.Session(encode(text, gain=np.float32([2]))),
+        onnxruntime.AdapterFormat(),
+    )
     gain = np.float32([3, 4])
     file.set_parameters({"gain": onnxruntime.OrtValue.ortvalue_from_numpy(gain)})
     file.export_adapter(str(tmp_path / "gain.onnx_adapter"))

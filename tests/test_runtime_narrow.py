@@ -1,10 +1,11 @@
 """Quantised and float16 models, beside ONNX Runtime."""
 
 import numpy as np
+import onnx
 import onnx_zoo
 import pytest
 from needs import download
-from onnx_models import agree, encode, kinds, noise, plain_session
+from onnx_models import agree, build, encode, kinds, noise, plain_session
 
 import lowwater
 
@@ -60,9 +61,13 @@ def test_quantised_convolutions(seed):
 @pytest.mark.parametrize("kind", CODES)
 def test_integer_products_are_exact(rows, depth, columns, kind):
     rng = np.random.default_rng(depth)
-    x, w, zeros = levels(rng, np.uint8, 2, rows, depth), levels(rng, kind, depth, columns), levels(rng, kind, columns)
-    text = f"(uint8{list(x.shape)} x) => (int32 y) <uint8 z = {{3}}> {{ y = MatMulInteger(x, w, z, wz) }}"
-    session = lowwater.Session(encode(text, w=w, wz=zeros), threads=3)
+    x, w, zeros = (
+        levels(rng, np.uint8, 2, rows, depth),
+        levels(rng, kind, depth, columns),
+        levels(rng, kind, columns),
+    )
+    text = f"(uint8{list(x.shape)} x) => (int32 y) {{ y = MatMulInteger(x, w, z, wz) }}"
+    session = lowwater.Session(encode(text, w=w, z=np.uint8(3), wz=zeros), threads=3)
     expected = (x.astype(int) - 3) @ (w.astype(int) - zeros)
     np.testing.assert_array_equal(session.run(None, {"x": x})[0], expected)
     assert kinds(session) == ["MatMulInteger"]
@@ -82,14 +87,16 @@ def test_integer_products_are_exact(rows, depth, columns, kind):
         "a = DequantizeLinear(x, s, z) r = DequantizeLinear(row, t, z) m = Mul(a, r)"
         " y = QuantizeLinear(m, big, z)",
         "f = Flatten<axis = 3>(x) a = DequantizeLinear(f, s, z) k = DequantizeLinear(w, s, z)"
-        " c = DequantizeLinear(b, tiny) g = Gemm<transB = 1>(a, k, c) y = QuantizeLinear(g, big, z)",
+        " c = DequantizeLinear(b, tiny) g = Gemm<transB = 1>(a, k, c)"
+        " y = QuantizeLinear(g, big, z)",
     ],
 )
 def test_operators_on_bytes_are_native(nodes):
     rng = np.random.default_rng(0)
     weights = {"w": levels(rng, np.uint8, 20, 20), "row": levels(rng, np.uint8, 20)}
     text = f"""(uint8[n, 20, 3, 20] x) => (uint8 y) <float s = {{0.02}}, float t = {{0.033}},
-        float big = {{0.3}}, float tiny = {{0.0004}}, uint8 z = {{120}}, uint8 one = {{150}}, int64[2] ends = {{2, 3}}>
+        float big = {{0.3}}, float tiny = {{0.0004}}, uint8 z = {{120}}, uint8 one = {{150}},
+        int64[2] ends = {{2, 3}}>
         {{ {nodes} }}"""
     model = encode(text, b=rng.integers(-9999, 9999, 20, np.int32), **weights)
     session = agree(model, *({"x": levels(rng, np.uint8, n, 20, 3, 20)} for n in (2, 5)), atol=1)
@@ -119,7 +126,9 @@ def test_a_published_int8_transformer_runs_natively():
     assert not kinds(session, "onnxruntime")
 
 
-@pytest.mark.parametrize(("depth", "columns", "block"), [(64, 16, 32), (1000, 83, 16), (40, 3, 128)])
+@pytest.mark.parametrize(
+    ("depth", "columns", "block"), [(64, 16, 32), (1000, 83, 16), (40, 3, 128)]
+)
 @pytest.mark.parametrize("zeros", ["", ", z"])
 def test_four_bit_weights(depth, columns, block, zeros):
     rng, count = np.random.default_rng(depth), -(-depth // block)
@@ -129,7 +138,8 @@ def test_four_bit_weights(depth, columns, block, zeros):
         "z": levels(rng, np.uint8, columns * -(-count // 2)),
     }
     text = f"""(float[1, n, {depth}] x) => (float y) {{
-        m = com.microsoft.MatMulNBits<K = {depth}, N = {columns}, bits = 4, block_size = {block}>(x, w, s {zeros})
+        m = com.microsoft.MatMulNBits<K = {depth}, N = {columns}, bits = 4, block_size = {block}>
+            (x, w, s {zeros})
         a = Add(m, b) y = Relu(a)
     }}"""
     model = encode(text, b=noise(columns), **weights)
@@ -144,7 +154,10 @@ def test_four_bit_weights(depth, columns, block, zeros):
         ("c = Conv<group = 2>(x, w) s = Softsign(c) y = Add(s, c)", (70, 12, 3, 3)),
         ("y = ConvTranspose<strides = [2, 2]>(x, w)", (24, 70, 2, 2)),
         ("m = MatMul(x, w) f = Cast<to = 1>(m) e = Tanh(f) y = Cast<to = 10>(e)", (600, 70)),
-        ("t = Transpose(w) m = MatMul(x, t) e = Gather(w, at) s = ReduceSum(e) y = Mul(m, s)", (70, 600)),
+        (
+            "t = Transpose(w) m = MatMul(x, t) e = Gather(w, at) s = ReduceSum(e) y = Mul(m, s)",
+            (70, 600),
+        ),
         ("f = Flatten<axis = 3>(x) g = Gemm<transB = 1>(f, w) y = Gemm(g, w)", (70, 600)),
     ],
 )
@@ -160,3 +173,13 @@ def test_float16_weights_stay_float16(nodes, shape):
 def test_a_cast_to_float16_rounds():
     text = "(float[1] x) => (float y) { h = Cast<to = 10>(x) n = Neg(h) y = Cast<to = 1>(n) }"
     assert lowwater.Session(encode(text)).run(None, {"x": [0.1]})[0] == -np.float32(np.float16(0.1))
+
+
+def test_weights_that_are_stored_as_varints():
+    w = levels(np.random.default_rng(0), np.int8, 70, 30)
+    model = build("(uint8[2, 70] x) => (int32 y) { y = MatMulInteger(x, w) }")
+    model.graph.initializer.append(onnx.helper.make_tensor("w", onnx.TensorProto.INT8, w.shape, w))
+    assert model.graph.initializer[0].int32_data
+    x = levels(np.random.default_rng(1), np.uint8, 2, 70)
+    [y] = lowwater.Session(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_array_equal(y, x.astype(int) @ w)

@@ -34,7 +34,8 @@ TYPES = {"float32", "int32", "int64", "bool"}
 UNCLAIMED = """
     training with_argmax dropout_default_mask pow_types negative_pad
     pad_to_empty reduce_mean_empty count_include_pad_is_1_ceil_mode_is_True
-    convtranspose_output_shape convtranspose_kernel_shape convtranspose_autopad max_bool min_bool set_bool cubic tf_crop
+    convtranspose_output_shape convtranspose_kernel_shape convtranspose_autopad max_bool min_bool set_bool
+    cubic tf_crop
     antialias nearest_axes nearest_not half_pixel_symmetric elements_mean scatternd_mean
     spacetodepth_dcr spacetodepth_crd batchwise peepholes
 """
@@ -136,11 +137,19 @@ def is_close(found, expected):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_transposed_convolutions_and_resizes(seed):
     rng = np.random.default_rng(seed)
-    rank, groups, channels, columns = 1 + seed % 3, int(rng.choice([1, 1, 3])), *rng.choice([1, 5, 19], 2)
+    rank, groups, channels, columns = (
+        1 + seed % 3,
+        int(rng.choice([1, 1, 3])),
+        *rng.choice([1, 5, 19], 2),
+    )
     kernel, strides, dilations = (rng.integers(1, top, rank).tolist() for top in (5, 4, 3))
-    pads, extra = [int(rng.integers(k)) for k in kernel * 2], [int(rng.integers(s)) for s in strides]
+    pads, extra = (
+        [int(rng.integers(k)) for k in kernel * 2],
+        [int(rng.integers(s)) for s in strides],
+    )
     mode = rng.choice(["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
-    text = f"""(float[2, {groups * channels}{", n" * rank}] x) => (float y, float near, float mixed) {{
+    text = f"""(float[2, {groups * channels}{", n" * rank}] x) => (float y, float near, float mixed)
+    {{
         y = ConvTranspose<strides = {strides}, pads = {pads}, dilations = {dilations},
                           output_padding = {extra}, group = {groups}>(x, w, b)
         near = Resize<coordinate_transformation_mode = "{mode}">(y, , scales)
@@ -159,10 +168,17 @@ def test_random_transposed_convolutions_and_resizes(seed):
 @pytest.mark.parametrize("operator", ["LSTM<", "GRU<", "GRU<linear_before_reset = 1,"])
 def test_recurrences_over_sequences_of_several_lengths(operator, direction):
     ways, width = 1 + (direction == "bidirectional"), 37 * (4 if operator == "LSTM<" else 3)
-    text = f"""(float[n, 3, 9] x, int32[3] lengths, float[{ways}, 3, 37] start) => (float y, float h) {{
+    text = f"""(float[n, 3, 9] x, int32[3] lengths, float[{ways}, 3, 37] start)
+        => (float y, float h) {{
         y, h = {operator} hidden_size = 37, direction = "{direction}">(x, w, r, b, lengths, start)
     }}"""
-    weights = {"w": noise(ways, width, 9), "r": noise(ways, width, 37) / 6, "b": noise(ways, 2 * width)}
+    weights = {
+        "w": noise(ways, width, 9),
+        "r": noise(ways, width, 37) / 6,
+        "b": noise(ways, 2 * width),
+    }
     runs = (6, [6, 2, 0]), (4, [4, 4, 1])
-    feeds = [{"x": noise(n, 3, 9), "lengths": np.int32(k), "start": noise(ways, 3, 37)} for n, k in runs]
+    feeds = [
+        {"x": noise(n, 3, 9), "lengths": np.int32(k), "start": noise(ways, 3, 37)} for n, k in runs
+    ]
     assert not kinds(agree(encode(text, **weights), *feeds), "onnxruntime")

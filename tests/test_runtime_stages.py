@@ -45,11 +45,14 @@ def test_a_loop_may_grow_its_state():
         }>
         y = Mul(all, all) z = Neg(sums)
     }"""
-    agree(encode(text), *({"x": noise(n), "count": np.array(c)} for n, c in [(2, 3), (5, 1), (2, 9)]))
+    agree(
+        encode(text), *({"x": noise(n), "count": np.array(c)} for n, c in [(2, 3), (5, 1), (2, 9)])
+    )
 
 
 def test_a_computed_condition_picks_among_nested_branches():
-    text = """(float[n] x) => (float y) <float zero = {0}, int64[1] one = {1}, int64[1] far = {99}> {
+    text = """(float[n] x) => (float y)
+        <float zero = {0}, int64[1] one = {1}, int64[1] far = {99}> {
         e = Tanh(x) total = ReduceSum<keepdims = 0>(e) up = Greater(total, zero)
         t = If(up) <
             then_branch = a () => (float[k] p) {
@@ -88,7 +91,8 @@ def test_a_sequence_follows_the_sizes():
 def decoder(layers, width=16):
     """Each layer attends to its cache, under a mask that is computed from the shapes."""
     lines = [
-        "old = Shape<start = 2, end = 3>(k0) new = Shape<start = 2, end = 3>(h0) all = Add(old, new)",
+        "old = Shape<start = 2, end = 3>(k0) new = Shape<start = 2, end = 3>(h0)",
+        "all = Add(old, new)",
         "first = Squeeze(old) end = Squeeze(all) seen = Range(zero, end, one)",
         "own = Range(first, end, one) column = Unsqueeze(own, last)",
         "open = LessOrEqual(seen, column) mask = Where(open, free, shut)",
@@ -228,7 +232,9 @@ def test_a_weight_is_held_once_across_stages():
         e = Gather(w, at) places = NonZero(at) rows = Gather(e, places)
         t = Transpose(w) y = MatMul(rows, t)
     }"""
-    session = agree(encode(text, w=noise(900, 40)), {"at": np.int64([0, 5, 7])}, {"at": np.int64([3])})
+    session = agree(
+        encode(text, w=noise(900, 40)), {"at": np.int64([0, 5, 7])}, {"at": np.int64([3])}
+    )
     assert session.footprint.weight_bytes == 900 * 40 * 4
 
 
@@ -252,7 +258,10 @@ def test_a_published_voice_speaks_alike():
 
 
 def test_a_large_table_stays_in_the_file(tmp_path):
-    onnx.save(build("(int64[n] at) => (float y) { y = Gather(w, at) }", w=noise(9000, 256)), tmp_path / "m")
+    onnx.save(
+        build("(int64[n] at) => (float y) { y = Gather(w, at) }", w=noise(9000, 256)),
+        tmp_path / "m",
+    )
     session = agree(tmp_path / "m", {"at": np.int64([8999, -9000, 5])}, {"at": np.int64([1, 2])})
     assert session.footprint.weight_bytes == 0
     (tmp_path / "m").unlink()

@@ -17,7 +17,10 @@ UPSAMPLINGS = [
 
 
 def weights(**shapes):
-    return {name: noise(*shape) / np.float32(np.prod(shape[1:]) ** 0.5) for name, shape in shapes.items()}
+    return {
+        name: noise(*shape) / np.float32(np.prod(shape[1:]) ** 0.5)
+        for name, shape in shapes.items()
+    }
 
 
 def unet(upsampling, channels=3):
@@ -53,9 +56,15 @@ def test_a_unet_runs_in_tiles(upsampling, shape, share):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_windows_give_the_same_results_in_tiles(seed):
-    rng, lines, shapes = np.random.default_rng(seed), ["t0 = Conv(x, wide)"], {"wide": (24, 2, 1, 1)}
+    rng, lines, shapes = (
+        np.random.default_rng(seed),
+        ["t0 = Conv(x, wide)"],
+        {"wide": (24, 2, 1, 1)},
+    )
     for at in range(1, 5):
-        kernel, strides, dilations = (rng.integers(1, top, 2).tolist() for top in (5, 2 + at % 2, 3))
+        kernel, strides, dilations = (
+            rng.integers(1, top, 2).tolist() for top in (5, 2 + at % 2, 3)
+        )
         pads = [int(rng.integers(size)) for size in kernel * 2]
         window = f"kernel_shape = {kernel}, strides = {strides}, pads = {pads}"
         operator = rng.choice(["Conv", "Conv", "MaxPool", "AveragePool"])

@@ -19,7 +19,9 @@ def library_path() -> str | None:
     return next(map(str, found), None)
 
 
-def open_session(model: str | os.PathLike[str] | bytes, options: Any = None, threads: int = 1) -> Any:
+def open_session(
+    model: str | os.PathLike[str] | bytes, options: Any = None, threads: int = 1
+) -> Any:
     """An `InferenceSession` on the CPU. `threads` serves where there are no `options`."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

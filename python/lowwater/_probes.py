@@ -1,4 +1,4 @@
-"""Find what was added to ONNX Runtime's options, which do not list it, by giving them a tiny model."""
+"""ONNX Runtime's options do not list what was added to them, so a tiny model finds it out."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,8 +11,18 @@ from lowwater._session_options import RunOptions, SessionOptions
 # Each initializer of a probe has this shape, and so no elements.
 _BLANK = (0, 7)
 _CODES = {
-    **{"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7},
-    **{"bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13},
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "uint16": 4,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
 }
 
 

@@ -107,7 +107,9 @@ class Session:
                 budget=None if budget is None else str(budget),
             )
             if sess_options and replaces_initializers(sess_options, self._runtime.initializers()):
-                raise UnplannableError("sess_options has initializers of its own; feed them instead")
+                raise UnplannableError(
+                    "sess_options has initializers of its own; feed them instead"
+                )
         except UnplannableError as error:
             self._hand_over(path, error)
             return
@@ -207,7 +209,7 @@ def _port(name: str, element: str | None, shape: list[int | str] | None) -> Port
 def _lend(
     name: str, value: ArrayLike, element: str | None
 ) -> tuple[str, str, tuple[int, ...], NDArray[np.uint8]]:
-    """The bytes are the array's own, unless it is strided, misaligned or of the other byte order."""
+    """The bytes are the array's own, unless it is strided, misaligned or byte-swapped."""
     array = np.asarray(value)
     # Python's numbers have no width of their own, so they take the model's.
     if (

@@ -41,6 +41,15 @@ pub enum Data {
         /// How many bytes.
         len: usize,
     },
+    /// Integers in protocol buffers' own encoding. Any read decodes all that come before it.
+    Varints {
+        /// Where the encoding is.
+        encoded: Box<Data>,
+        /// The bytes of an integer once it is decoded.
+        width: usize,
+        /// How many bytes they all have then.
+        len: usize,
+    },
     /// Zeros, except for the listed elements.
     Sparse {
         /// How many bytes the dense tensor has.
@@ -57,9 +66,10 @@ impl Data {
     pub fn byte_count(&self) -> usize {
         match self {
             Self::Memory(bytes) => bytes.len(),
-            Self::Embedded { len, .. } | Self::External { len, .. } | Self::Sparse { len, .. } => {
-                *len
-            }
+            Self::Embedded { len, .. }
+            | Self::External { len, .. }
+            | Self::Varints { len, .. }
+            | Self::Sparse { len, .. } => *len,
         }
     }
 
@@ -94,6 +104,15 @@ impl Data {
                 .and_then(File::open)
                 .and_then(|file| read_range(&file, offset.saturating_add(start as u64), target))
                 .map_err(|error| name_file(&folder.join(location), &error))?,
+            Self::Varints { encoded, width, .. } => {
+                let decode = |int: &[u8]| {
+                    int.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f))
+                };
+                let encoded = encoded.read()?;
+                let ints = encoded.split_inclusive(|&byte| byte < 0x80).map(decode);
+                let bytes = ints.flat_map(|int| int.to_le_bytes().into_iter().take(*width));
+                target.iter_mut().zip(bytes.skip(start)).for_each(|(to, byte)| *to = byte);
+            }
             Self::Sparse { starts, values, .. } => {
                 target.fill(0);
                 let width = values.len().checked_div(starts.len()).unwrap_or(1);

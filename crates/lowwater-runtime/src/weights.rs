@@ -35,6 +35,9 @@ pub(crate) fn identity(value: &Value) -> Option<Identity> {
         Data::External { location, offset, len, .. } => {
             Identity::External(location.clone(), *offset, *len)
         }
+        Data::Varints { encoded, .. } => {
+            return identity(&Value { constant: Some((**encoded).clone()), ..value.clone() });
+        }
         Data::Memory(bytes) => contents(bytes),
         Data::Sparse { len, starts, values } => contents((len, starts, values)),
     })
@@ -134,7 +137,8 @@ pub(crate) fn total_bytes<'a>(constants: impl Iterator<Item = &'a Arc<Constant>>
 
 fn read_packed(data: &Data, packing: Packing, target: &mut [u8]) -> io::Result<()> {
     let (length, total) = (packing.row_bytes(), data.byte_count());
-    let step = STAGED_BYTES.next_multiple_of(length).min(total);
+    let is_sequential = matches!(data, Data::Varints { .. });
+    let step = if is_sequential { total } else { STAGED_BYTES.next_multiple_of(length).min(total) };
     let mut words = vec![0_u32; step.div_ceil(4)];
     for start in (0..total).step_by(step) {
         let staged = &mut cast_slice_mut(&mut words)[..step.min(total - start)];

@@ -10,7 +10,7 @@ use std::arch::x86_64::{
     _mm256_set1_epi32, _mm256_set1_ps, _mm256_setzero_si256, _mm256_sub_epi16, _mm256_sub_epi32,
 };
 
-use bytemuck::{bytes_of, cast};
+use bytemuck::cast;
 
 use super::{Columns, Finish, Loops, Pair, TALL, WIDTH, put};
 
@@ -101,11 +101,11 @@ impl Loops for Avx2 {
                 floats[half] = _mm256_mul_ps(_mm256_cvtepi32_ps(sums[half]), factors[half]);
             }
             match finish {
-                Finish::Sums => put::<{ 4 * WIDTH }>(bytes_of(&sums), target),
+                Finish::Sums => put(sums, target),
                 Finish::Floats(_) => {
                     let shifted =
                         [_mm256_add_ps(floats[0], shifts[0]), _mm256_add_ps(floats[1], shifts[1])];
-                    put::<{ 4 * WIDTH }>(bytes_of(&shifted), target);
+                    put(shifted, target);
                 }
                 Finish::Bytes(_, grid) => {
                     let (least, most) =
@@ -124,10 +124,7 @@ impl Loops for Avx2 {
                         _mm256_castsi256_si128(words),
                         _mm256_extracti128_si256::<1>(words),
                     );
-                    put::<WIDTH>(
-                        bytes_of(&_mm_xor_si128(levels, _mm_set1_epi8(grid.flip as i8))),
-                        target,
-                    );
+                    put(_mm_xor_si128(levels, _mm_set1_epi8(grid.flip as i8)), target);
                 }
             }
         }

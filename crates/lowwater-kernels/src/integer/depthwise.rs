@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{Columns, IntegerProduct, Loops, Pair, Terms, WIDTH};
+use super::{Columns, IntegerProduct, Loops, Pair, Terms, WIDTH, lanes};
 use crate::Workers;
 
 /// The most taps, which is even. A larger window runs as a product with many groups.
@@ -81,6 +81,7 @@ fn slide<L: Loops>(
         offsets[tap] = axes.fold(0, |pixels, (axis, at)| pixels * axis.input + at * axis.dilation);
     }
     let padding = [grid.zero as u8 ^ grid.flip; STRIPS * WIDTH];
+    let [mut one, mut other] = [[0; WIDTH]; 2];
     let mut taps = [&padding[..]; MAX_TAPS];
     let pixels = window.pixels(top..top + output.len() / (channels * bytes));
     for (at, output) in pixels.zip(output.chunks_exact_mut(channels * bytes)) {
@@ -98,7 +99,8 @@ fn slide<L: Loops>(
             for (&[a, b], weights) in
                 taps[..count.next_multiple_of(2)].as_chunks().0.iter().zip(&strip.weights)
             {
-                let both = [super::lanes(a, index * WIDTH), super::lanes(b, index * WIDTH)];
+                let start = index * WIDTH;
+                let both = [*lanes(a, start, &mut one), *lanes(b, start, &mut other)];
                 sums = loops.weigh(sums, both, grid.flip, weights);
             }
             loops.store(sums, None, &strip.columns, finish, target);

@@ -7,7 +7,7 @@ mod plain;
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable, bytes_of};
 
 use crate::quantise::Grid;
 use crate::{Window, Workers};
@@ -113,25 +113,34 @@ impl Terms<'_> {
     }
 }
 
-/// Copies as many of `BYTES` bytes as `target` has room for.
+/// Copies as much of `value` as `target` has room for.
 #[inline(always)]
-fn put<const BYTES: usize>(bytes: &[u8], target: &mut [u8]) {
-    match target.first_chunk_mut::<BYTES>() {
-        Some(whole) => whole.copy_from_slice(bytes),
-        None => target.copy_from_slice(&bytes[..target.len()]),
+fn put<T: Pod>(value: T, target: &mut [u8]) {
+    // Apart, so that the value need not pass through memory on the usual way.
+    #[cold]
+    #[inline(never)]
+    fn put_part<T: Pod>(value: T, target: &mut [u8]) {
+        target.copy_from_slice(&bytes_of(&value)[..target.len()]);
+    }
+    match target.get_mut(..size_of::<T>()) {
+        // SAFETY: it has the value's size.
+        Some(whole) => unsafe { whole.as_mut_ptr().cast::<T>().write_unaligned(value) },
+        None => put_part(value, target),
     }
 }
 
-/// The bytes from `start` on, with zeros past their end.
+/// The bytes from `start` on. Where they end too soon, `spare` stands for them.
 #[inline(always)]
-fn lanes(bytes: &[u8], start: usize) -> [u8; WIDTH] {
+fn lanes<'a>(bytes: &'a [u8], start: usize, spare: &'a mut [u8; WIDTH]) -> &'a [u8; WIDTH] {
     #[cold]
-    fn padded(bytes: &[u8]) -> [u8; WIDTH] {
-        std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+    #[inline(never)]
+    fn fill<'a>(bytes: &[u8], spare: &'a mut [u8; WIDTH]) -> &'a [u8; WIDTH] {
+        spare[..bytes.len()].copy_from_slice(bytes);
+        spare
     }
     match bytes.get(start..start + WIDTH).and_then(<[u8]>::first_chunk) {
-        Some(&whole) => whole,
-        None => padded(&bytes[start..]),
+        Some(whole) => whole,
+        None => fill(&bytes[start..], spare),
     }
 }
 
@@ -292,11 +301,15 @@ impl Task<'_> {
     /// Stages `count` inputs from `start`. It spoils up to a vector's entries after them.
     #[inline(always)]
     fn convert(&self, loops: impl Loops, start: usize, count: usize, staged: &mut [i16]) {
-        let Terms { input, grid, .. } = *self.terms;
+        let (Terms { input, grid, .. }, mut spare) = (*self.terms, [0; WIDTH]);
         for (at, target) in
             staged[..count.next_multiple_of(WIDTH)].as_chunks_mut().0.iter_mut().enumerate()
         {
-            *target = loops.steps(lanes(input, start + at * WIDTH), grid.flip, grid.zero as i16);
+            *target = loops.steps(
+                *lanes(input, start + at * WIDTH, &mut spare),
+                grid.flip,
+                grid.zero as i16,
+            );
         }
     }
 }

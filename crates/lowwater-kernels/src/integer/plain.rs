@@ -1,6 +1,6 @@
 //! The innermost loops of integer products, for any processor.
 
-use bytemuck::{Pod, bytes_of};
+use bytemuck::Pod;
 
 use super::{Columns, Finish, Pair, TALL, WIDTH, put};
 
@@ -87,14 +87,12 @@ impl Loops for Plain {
             std::array::from_fn(|at| sums[at].wrapping_sub(excess(at)).wrapping_add(own.bias[at]));
         let mut floats: [f32; WIDTH] = std::array::from_fn(|at| sums[at] as f32 * own.factors[at]);
         match finish {
-            Finish::Sums => put::<{ 4 * WIDTH }>(bytes_of(&sums), target),
+            Finish::Sums => put(sums, target),
             Finish::Floats(_) => {
                 floats.iter_mut().zip(&own.shifts).for_each(|(x, shift)| *x += shift);
-                put::<{ 4 * WIDTH }>(bytes_of(&floats), target);
+                put(floats, target);
             }
-            Finish::Bytes(_, grid) => {
-                put::<WIDTH>(&floats.map(|x| grid.byte(x, own.bounds)), target)
-            }
+            Finish::Bytes(_, grid) => put(floats.map(|x| grid.byte(x, own.bounds)), target),
         }
     }
 }

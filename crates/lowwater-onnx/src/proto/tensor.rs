@@ -63,6 +63,14 @@ pub(super) fn entry(mut span: Span<'_>) -> Result<(&str, &str), OnnxError> {
 
 fn from_varints(fields: Vec<Field>, element: ElementType) -> Result<Data, OnnxError> {
     let width = element.bits().div_ceil(8).min(8);
+    if let [field] = &fields[..]
+        && let Ok(span) = field.clone().span()
+        && let encoded @ Data::Embedded { .. } = span.data()
+    {
+        let mut len = 0;
+        field.clone().each_int(|_| len += width)?;
+        return Ok(Data::Varints { encoded: encoded.into(), width, len });
+    }
     let mut bytes = Vec::new();
     for field in fields {
         field.each_int(|int| bytes.extend(&int.to_le_bytes()[..width]))?;

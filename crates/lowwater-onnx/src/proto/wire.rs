@@ -27,6 +27,7 @@ pub(super) struct Span<'a> {
 }
 
 /// One field of a message.
+#[derive(Clone)]
 pub(super) struct Field<'a> {
     pub number: u64,
     wire_type: u64,

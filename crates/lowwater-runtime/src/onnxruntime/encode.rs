@@ -61,7 +61,12 @@ pub(super) fn name(id: ValueId) -> String {
 /// Gives the bytes that stand for a constant or a subgraph.
 pub(super) type Read<'a> = &'a dyn Fn(&Data) -> Result<Vec<u8>, String>;
 
-pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, String> {
+pub(super) fn model(
+    model: &Model,
+    body: &Body,
+    has_shapes: bool,
+    read: Read,
+) -> Result<Vec<u8>, String> {
     let written = body.nodes.iter().flat_map(|node| node.outputs.iter().flatten());
     let mut defined: HashSet<_> = body.inputs.iter().chain(written).copied().collect();
     let (mut opsets, mut own_opsets) = (model.opsets.clone(), BTreeMap::new());
@@ -80,7 +85,7 @@ pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, S
         }
         graph = graph.bytes(1, self::node(node, read)?);
     }
-    let inputs = body.inputs.iter().map(|&id| declaration(model, id));
+    let inputs = body.inputs.iter().map(|&id| declaration(model, id, has_shapes));
     graph =
         graph.each(11, inputs).each(12, body.outputs.iter().map(|&id| new().bytes(1, name(id))));
     opsets.extend(own_opsets);
@@ -88,13 +93,13 @@ pub(super) fn model(model: &Model, body: &Body, read: Read) -> Result<Vec<u8>, S
     Ok(new().int(1, IR_VERSION).bytes(7, graph).each(8, opsets).0)
 }
 
-/// Only a weight has a shape, so that one session serves all runs. From a rank alone, ONNX infers
+/// As a rule only a weight has a shape, so that one session serves all runs. From a rank alone, ONNX infers
 /// some sizes wrongly.
-fn declaration(model: &Model, id: ValueId) -> Message {
+fn declaration(model: &Model, id: ValueId, has_shape: bool) -> Message {
     let Value { ty, constant, .. } = &model.values[id];
     let is_weight = constant.is_some() && !model.varying.contains(&id);
     let shape = new().each(1, ty.shape.iter().map(|&size| new().int(1, size as i64)));
-    let ty = new().int(1, ty.element as i64).each(2, is_weight.then_some(shape));
+    let ty = new().int(1, ty.element as i64).each(2, (has_shape || is_weight).then_some(shape));
     new().bytes(1, name(id)).bytes(2, new().bytes(1, ty))
 }
 

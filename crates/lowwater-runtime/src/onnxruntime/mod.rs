@@ -42,12 +42,17 @@ impl OnnxRuntime {
     pub fn open_node(&self, model: &Model, node: &Node) -> Result<Opened, String> {
         let outputs = node.outputs.iter().flatten().copied().collect();
         let body = body(model, vec![node.clone()], outputs);
-        Ok(Opened { session: self.open(model, &body)?, inputs: body.inputs })
+        // `Scan` needs its inputs' shapes, and so may a standard operator that is written with it.
+        let is_plain = matches!(
+            node.standard_type(),
+            "" | "Compress" | "Loop" | "NonMaxSuppression" | "NonZero" | "Unique"
+        );
+        Ok(Opened { session: self.open(model, &body, !is_plain)?, inputs: body.inputs })
     }
 
-    fn open(&self, model: &Model, body: &Body) -> Result<Arc<Session>, String> {
+    fn open(&self, model: &Model, body: &Body, has_shapes: bool) -> Result<Arc<Session>, String> {
         let read = |data: &Data| data.read().map_err(|error| error.to_string());
-        let key = encode::model(model, body, &|data| match data {
+        let key = encode::model(model, body, has_shapes, &|data| match data {
             Data::Embedded { offset, .. } => Ok(offset.to_le_bytes().into()),
             other => read(other),
         })?;
@@ -57,7 +62,7 @@ impl OnnxRuntime {
         }
         let library = Library::shared(self.path.as_deref(), self.threads)?;
         let names = body.inputs.iter().chain(&body.outputs).map(|&id| encode::name(id)).collect();
-        let file = encode::model(model, body, &read)?;
+        let file = encode::model(model, body, has_shapes, &read)?;
         let session = Arc::new(Session::new(library, &file, names, self.threads)?);
         sessions.retain(|_, session| session.strong_count() > 0);
         sessions.insert(key, Arc::downgrade(&session));
@@ -109,7 +114,7 @@ impl Backend for OnnxRuntime {
     }
 
     fn kernel(&self, model: &Model, node: &Node, _: &Orders) -> Result<Kernel, String> {
-        let (session, reads) = (self.open(model, &node.bodies[0])?, node.inputs.len());
+        let (session, reads) = (self.open(model, &node.bodies[0], false)?, node.inputs.len());
         let ids = node.inputs.iter().chain(&node.outputs).flatten();
         let types: Vec<_> = ids.map(|&id| model.values[id].ty.clone()).collect();
         Ok(Kernel::fallible(move |operands, _| session.run(&types, reads, operands)))
