@@ -34,9 +34,9 @@ TYPES = {"float32", "int32", "int64", "bool"}
 UNCLAIMED = """
     training with_argmax dropout_default_mask pow_types negative_pad
     pad_to_empty reduce_mean_empty count_include_pad_is_1_ceil_mode_is_True
-    convtranspose_output_shape convtranspose_kernel_shape convtranspose_autopad max_bool min_bool set_bool
-    cubic tf_crop
-    antialias nearest_axes nearest_not half_pixel_symmetric elements_mean scatternd_mean
+    convtranspose_output_shape convtranspose_kernel_shape convtranspose_autopad
+    max_bool min_bool set_bool cubic tf_crop antialias nearest_axes nearest_not half_pixel_symmetric
+    elements_mean scatternd_mean
     spacetodepth_dcr spacetodepth_crd batchwise peepholes
 """
 
@@ -182,3 +182,16 @@ def test_recurrences_over_sequences_of_several_lengths(operator, direction):
         {"x": noise(n, 3, 9), "lengths": np.int32(k), "start": noise(ways, 3, 37)} for n, k in runs
     ]
     assert not kinds(agree(encode(text, **weights), *feeds), "onnxruntime")
+
+
+@pytest.mark.parametrize("ending", ["s = Cast<to = 1>(p)", "n = IsNaN(p) s = Where(n, zero, p)"])
+def test_attention_never_holds_its_whole_scores(ending):
+    text = f"""(float[2, 3, n, 8] q, float[2, 1, 8, n] k, float[1, 3, n, 5] v, float[n, n] mask)
+        => (float y) <float half = {{0.5}}, float zero = {{0}}> {{
+        a = MatMul(q, k) b = Mul(half, a) c = Add(mask, b) p = Softmax(c) {ending} y = MatMul(s, v)
+    }}"""
+    n, mask = 500, np.triu(np.full((500, 500), -np.inf, np.float32), 1)
+    mask[7] = -np.inf
+    feed = {"q": noise(2, 3, n, 8), "k": noise(2, 1, 8, n), "v": noise(1, 3, n, 5), "mask": mask}
+    session = agree(encode(text), feed, threads=3)
+    assert kinds(session) == ["Attention"] and session.footprint.arena_bytes < n * n * 4 / 2

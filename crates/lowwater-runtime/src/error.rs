@@ -32,9 +32,9 @@ pub enum RuntimeError {
         /// What is wrong.
         cause: String,
     },
-    /// A size that only a run reveals does not fit in the budget.
+    /// A node does not fit in the budget, at a size that only a run reveals or even in tiles.
     #[error(
-        "node {node:?}: needs a budget of at least {} ({least_bytes} bytes) for this input",
+        "node {node:?}: no fit found; the least budget that works for it is {} ({least_bytes} bytes)",
         lowwater::size::show_at_least(*.least_bytes)
     )]
     OverBudget {

@@ -82,10 +82,13 @@ impl Deref for Constant {
     }
 }
 
+/// One copy of a constant, and its order.
+type Held = (Option<Packing>, Weak<Constant>);
+
 /// The constants that the plans of one file share. Each lives as long as a plan uses it.
 #[derive(Default)]
 pub(crate) struct Weights {
-    copies: HashMap<Identity, Vec<(Option<Packing>, Weak<Constant>)>>,
+    copies: HashMap<Identity, Vec<Held>>,
     /// How many entries there were after dead ones were last removed.
     swept: usize,
 }

@@ -166,6 +166,7 @@ impl Product {
                 let from = |start| factors.weights.get(start..).unwrap_or_default();
                 let (weights, weight_stride) = match self.order {
                     _ if is_staged => {
+                        #[expect(clippy::unnecessary_lazy_evaluations, reason = "it is large")]
                         let staged = staged.get_or_insert_with(|| [0.0; STAGED_FLOATS]);
                         let staged = &mut staged[..(end - done) * panel.width];
                         let (panel, rows) = (Panel { first: column, ..panel }, done..end);

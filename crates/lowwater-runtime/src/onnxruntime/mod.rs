@@ -39,15 +39,30 @@ impl OnnxRuntime {
         Self { path, threads, sessions: Mutex::default() }
     }
 
-    pub fn open_node(&self, model: &Model, node: &Node) -> Result<Opened, String> {
+    pub fn open_node(&self, whole: &Model, node: &Node) -> Result<Opened, String> {
+        // Without their names and numbers, nodes that are alike share a session.
+        let mut model = Model { opsets: whole.opsets.clone(), ..Model::default() };
+        let (mut node, mut origins) = (Node { name: String::new(), ..node.clone() }, Vec::new());
+        let captured = node.captured.iter_mut().map(|(_, id)| id);
+        for id in node.inputs.iter_mut().chain(&mut node.outputs).flatten().chain(captured) {
+            let own = model.values.push(whole.values[*id].clone());
+            model.varying.extend(whole.varying.contains(id).then_some(own));
+            origins.push(std::mem::replace(id, own));
+        }
         let outputs = node.outputs.iter().flatten().copied().collect();
-        let body = body(model, vec![node.clone()], outputs);
+        let body = body(&model, vec![node.clone()], outputs);
         // `Scan` needs its inputs' shapes, and so may a standard operator that is written with it.
         let is_plain = matches!(
             node.standard_type(),
-            "" | "Compress" | "Loop" | "NonMaxSuppression" | "NonZero" | "Unique"
+            "" | "Compress"
+                | "Loop"
+                | "NonMaxSuppression"
+                | "NonZero"
+                | "SimplifiedLayerNormalization"
+                | "Unique"
         );
-        Ok(Opened { session: self.open(model, &body, !is_plain)?, inputs: body.inputs })
+        let inputs = body.inputs.iter().map(|id| origins[id.index()]).collect();
+        Ok(Opened { session: self.open(&model, &body, !is_plain)?, inputs })
     }
 
     fn open(&self, model: &Model, body: &Body, has_shapes: bool) -> Result<Arc<Session>, String> {

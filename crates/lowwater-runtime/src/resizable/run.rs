@@ -203,7 +203,8 @@ impl<'a> Run<'a> {
         let allowance = &Allowance::new(self.settings.budget_bytes().map(spare));
         let last = self.stages[number].last.as_mut().expect("it has been opened");
         let inputs = last.opened.inputs.iter().zip(&last.constants).map(|(id, constant)| {
-            (&model.values[*id].ty, constant.as_ref().map_or_else(|| &self.held[id][..], |it| it))
+            let bytes = constant.as_ref().map(|constant| &constant[..]);
+            (&model.values[*id].ty, bytes.unwrap_or_else(|| &self.held[id]))
         });
         let outputs = last.opened.session.discover(&Vec::from_iter(inputs), allowance);
         last.time = started.elapsed();

@@ -38,6 +38,7 @@ pub(super) fn build(call: Call) -> Result<Kernel, String> {
         let (window, activation) = (Window::pointwise(rows), Activation::NONE);
         Product { window, groups: 1, channels, columns, order, accumulates: false, activation }
     };
+    let clears_nans = call.int("clears_nans", 0)? != 0;
     let kept = KEPT_ROWS.min(product_of(&batch) * height);
 
     let kernel = Kernel::new(move |operands, workers| {
@@ -77,6 +78,10 @@ pub(super) fn build(call: Call) -> Result<Kernel, String> {
                             .for_each(|(x, shift)| *x = *x * scale + shift),
                     }
                     rows::softmax(scores, false);
+                    // One NaN spoils the sum, and so all of the row.
+                    if clears_nans && scores[0].is_nan() {
+                        scores.fill(0.0);
+                    }
                 }
                 let weights = &v[at(2) * length * width..][..length * width];
                 let factors = Factors { input: scores, weights, ..Factors::default() };

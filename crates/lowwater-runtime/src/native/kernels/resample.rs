@@ -8,7 +8,7 @@ use crate::native::call::{Call, require};
 use crate::native::lower::CHANNELS_LAST;
 
 /// A table is made for each axis, before any budget is looked at.
-const MAX_AXIS: usize = 1 << 24;
+const MAX_AXIS: usize = 1 << 19;
 
 fn kernel(call: Call, source: impl Fn(usize, usize) -> Source) -> Result<Kernel, String> {
     let (input, output, width) = (call.input(0)?, &call.output().shape, call.width()?);

@@ -177,10 +177,20 @@ impl Finder<'_> {
         id
     }
 
+    /// The `x` of `where(isnan(x), 0, x)`, which PyTorch writes for rows that are wholly masked.
+    fn without_nans(&self, id: ValueId) -> Option<ValueId> {
+        let call = self.call(id, "Where")?;
+        let x =
+            self.unary(call.node.input(0)?, "IsNaN").filter(|&x| call.node.input(2) == Some(x))?;
+        (self.scalar(call.node.input(1)?)? == 0.0 && self.model.values[x].ty == *call.output())
+            .then_some(x)
+    }
+
     /// A product with the softmax of another, which may be scaled and then masked.
     fn attention(&self, node: &Node) -> Option<Node> {
         let (shares, values) = (node.input(0)?, node.input(1)?);
-        let softmax = self.call(self.before_copies(shares), "Softmax")?;
+        let guarded = self.without_nans(self.before_copies(shares));
+        let softmax = self.call(self.before_copies(guarded.unwrap_or(shares)), "Softmax")?;
         let (ty, result) = (softmax.output(), &self.model.values[node.output(0)?].ty);
         let axis = softmax.axis(if softmax.node.opset < 13 { 1 } else { -1 }).ok()?;
         let scored = |id: ValueId| {
@@ -214,6 +224,7 @@ impl Finder<'_> {
         let keys = self.unswapped(product);
         let inputs = vec![product.input(0), keys.or(product.input(1)), Some(values), mask];
         let mut attention = Node { op_type: "Attention".into(), inputs, ..node.clone() };
+        set(&mut attention, "clears_nans", AttributeValue::Int(guarded.is_some().into()));
         set(&mut attention, "scale", AttributeValue::Float(scale));
         set(&mut attention, TRANSPOSED, AttributeValue::Int(keys.is_some().into()));
         super::has_kernel(self.model, &attention).then_some(attention)

@@ -21,8 +21,8 @@ use region::Region;
 /// The shares of the budget that are aimed at in turn, since the estimates leave out packing.
 const AIMS: [f64; 3] = [1.0, 0.85, 0.6];
 
-/// A plan in tiles within `budget`. Failing that, it names a budget that works if it finds one
-/// below `untiled_bytes`.
+/// A plan in tiles within `budget`, unless nothing can be tiled. A refusal names a budget that
+/// works, which is at most `untiled_bytes`.
 pub(crate) fn plan(
     lowered: &Lowered,
     ports: Ports,
@@ -71,20 +71,20 @@ pub(crate) fn plan(
     }
     // These do not depend on the budget, so every refusal names the same one.
     let ladder = std::iter::successors(Some(untiled_bytes * 3 / 4), |bytes| Some(bytes * 3 / 4));
-    let mut least = None;
+    let mut least_bytes = untiled_bytes;
     for bytes in ladder.take_while(|&bytes| bytes > budget) {
-        let Some((tiled, _)) = attempt(bytes)? else { break };
-        let widest = tiled
-            .operators
-            .iter()
-            .zip(&tiled.model.nodes)
-            .max_by_key(|it| it.0.kernel.workspace_bytes);
-        least = widest.map(|(_, node)| RuntimeError::OverBudget {
-            node: node.name.clone(),
-            least_bytes: bytes,
-        });
+        if attempt(bytes)?.is_none() {
+            break;
+        }
+        least_bytes = bytes;
     }
-    least.map_or(Ok(None), Err)
+    let Lowered { model, .. } = lowered;
+    let widest =
+        model.nodes.iter().max_by_key(|node| node.output(0).map(|id| model.values[id].ty.bytes()));
+    Err(RuntimeError::OverBudget {
+        node: widest.map(|node| node.name.clone()).unwrap_or_default(),
+        least_bytes,
+    })
 }
 
 /// The nodes in their order, but that those which read only constants come first, where they
