@@ -104,7 +104,9 @@ def measure(runtime, name, path, threads, seconds, folder):
     folder = Path(folder)
     for key, array in feed.items():
         np.save(folder / f"{key}.npy", array)
-    while len(times) < PROMPT if name in DECODERS else sum(times) < seconds:
+    # The peer's second run is slow too, since it sets up its memory then.
+    least = PROMPT if name in DECODERS else 1 if name == "unet_4096" else 3
+    while len(times) < least or (name not in DECODERS and sum(times) < seconds):
         if name in DECODERS:
             feed = next_token(feed, outputs)
         del outputs

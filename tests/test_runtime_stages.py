@@ -24,7 +24,14 @@ PICKED = """(float[n] x) => (float y, int64 places) {
 def test_a_stage_is_planned_when_its_sizes_are_known(executor):
     feeds = [{"x": noise(n)} for n in (9, 1, 0, 30, 9, 20_000, 5, 9000)] + [{"x": -np.ones(4, "f")}]
     session = agree(encode(PICKED), *feeds, feeds[0], executor=executor, threads=2)
-    assert kinds(session, "onnxruntime") == ["NonZero"]
+    assert "NonZero" in kinds(session) and not kinds(session, "onnxruntime")
+
+
+@pytest.mark.parametrize("kind", ["float32", "bool", "int64"])
+def test_the_places_of_elements_that_are_not_zero(kind):
+    text = f"({kind.removesuffix('32')}[a, b, c] x) => (int64 y) {{ y = NonZero(x) }}"
+    shapes = (2, 3, 4), (1, 0, 2), (5, 1, 7)
+    agree(encode(text), *({"x": noise(*shape).round().astype(kind)} for shape in shapes))
 
 
 def test_surviving_boxes_are_gathered():
@@ -202,7 +209,7 @@ print(resident("VmHWM:") - before)
         ("y = Neg(x)", "1MiB", 32, ""),
         ("t = Softsign(x) u = Elu(t) v = Add(t, u) y = Softsign(v)", "80MiB", 112, ""),
         ("t = Sinh(x) y = Cosh(t)", "4MiB", 4, "Sinh_0"),
-        ("t = NonZero(x) u = Cast<to = 1>(t) y = ReduceSum(u)", "4MiB", 68, "NonZero_0"),
+        ("t = NonZero(x) u = Cast<to = 1>(t) y = ReduceSum(u)", "4MiB", 4, "NonZero_0"),
     ],
 )
 def test_the_process_grows_by_the_budget_and_the_outputs(tmp_path, nodes, budget, most, blamed):
@@ -244,7 +251,7 @@ def test_the_command_runs_stages(tmp_path, capfd):
     line = ["run", tmp_path / "m.onnx", f"--input=x={tmp_path / 'x.npy'}", "-o", tmp_path / "out"]
     refused = in_process(capfd, *line, "--budget", "8")
     assert refused["status"] == 1 and refused["least_bytes"] > 8
-    assert in_process(capfd, *line)["onnxruntime_segments"] == 1
+    assert in_process(capfd, *line)["ok"]
     np.testing.assert_allclose(np.load(tmp_path / "out" / "y.npy"), np.exp([[2, 3]]) + 1, 1e-6)
 
 

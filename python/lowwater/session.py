@@ -187,7 +187,7 @@ class Session:
         outputs = self._runtime.run([_lend(*pair, self._elements.get(pair[0])) for pair in given])
         check_not_terminated(options)
         chosen = [outputs[self._positions[name]] for name in names] if names else outputs
-        return [np.ndarray(output.shape, output.element, output) for output in chosen]
+        return [np.ndarray(output.shape, output.element, memoryview(output)) for output in chosen]
 
     @property
     def footprint(self) -> Footprint | None:

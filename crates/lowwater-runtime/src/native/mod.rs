@@ -4,6 +4,7 @@ mod call;
 mod claims;
 mod kernels;
 mod lower;
+pub(crate) mod nonzero;
 pub(crate) mod tiling;
 
 use lowwater_onnx::{Model, Node, ValueId};

@@ -14,6 +14,7 @@ use super::{Input, OwnedOutput};
 use crate::allowance::Allowance;
 use crate::machine::Machine;
 use crate::memory::{Block, Memory, Place};
+use crate::native::nonzero;
 use crate::{Buffer, RuntimeError, Settings};
 
 /// The most that a run has held.
@@ -202,13 +203,20 @@ impl<'a> Run<'a> {
         let spare = |bytes: usize| bytes.saturating_sub(beside + self.machine.arena.len());
         let allowance = &Allowance::new(self.settings.budget_bytes().map(spare));
         let last = self.stages[number].last.as_mut().expect("it has been opened");
-        let inputs = last.opened.inputs.iter().zip(&last.constants).map(|(id, constant)| {
+        let inputs = last.inputs.iter().zip(&last.constants).map(|(id, constant)| {
             let bytes = constant.as_ref().map(|constant| &constant[..]);
             (&model.values[*id].ty, bytes.unwrap_or_else(|| &self.held[id]))
         });
-        let outputs = last.opened.session.discover(&Vec::from_iter(inputs), allowance);
+        let inputs = Vec::from_iter(inputs);
+        let outputs = match &last.opened {
+            Some(opened) => opened.session.discover(&inputs, allowance),
+            None => nonzero::run(inputs[0].0, inputs[0].1, allowance).map(|it| vec![Some(it)]),
+        };
         last.time = started.elapsed();
-        self.usage.add(beside, allowance);
+        match last.opened {
+            Some(_) => self.usage.add(beside, allowance),
+            None => self.usage.add(beside + allowance.peak_bytes(), &Allowance::default()),
+        }
         if allowance.is_exceeded() {
             return Err(RuntimeError::over_allowance(node.name.clone(), allowance).beside(beside));
         }

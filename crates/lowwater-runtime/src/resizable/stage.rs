@@ -10,6 +10,7 @@ use crate::backend::Backend;
 use crate::execute::Engine;
 use crate::layout::Ports;
 use crate::machine::Machine;
+use crate::native::{Native, nonzero};
 use crate::onnxruntime::{NAME, OnnxRuntime, Opened};
 use crate::program::Program;
 use crate::weights::Constant;
@@ -25,10 +26,12 @@ pub(super) struct Planned {
     pub origins: IndexVec<ValueId, ValueId>,
 }
 
-/// A node that ONNX Runtime runs by itself.
+/// A node that runs by itself.
 pub(super) struct Unsized {
     pub node: Node,
-    pub opened: Opened,
+    /// A native `NonZero` has none.
+    pub opened: Option<Opened>,
+    pub inputs: Vec<ValueId>,
     /// For each of its inputs that is a constant.
     pub constants: Vec<Option<Arc<Constant>>>,
     pub time: Duration,
@@ -47,8 +50,11 @@ pub(super) fn open(
     fallback: &OnnxRuntime,
     model: &Model,
     node: &Node,
-) -> Result<Opened, RuntimeError> {
-    fallback.open_node(model, node).map_err(|cause| {
+) -> Result<Option<Opened>, RuntimeError> {
+    if nonzero::accepts(model, node) {
+        return Ok(None);
+    }
+    fallback.open_node(model, node).map(Some).map_err(|cause| {
         let cause = format!("only running it tells its sizes; {}: {cause}", fallback.name());
         RuntimeError::unsupported(model, node, cause)
     })
@@ -112,9 +118,10 @@ impl Prepared {
             let constant = model.values[id].constant.as_ref();
             constant.map(|_| machine.weights.supply(model, id, None)).transpose()
         };
-        let constants = opened.inputs.iter().map(supply).collect::<Result<_, _>>()?;
+        let inputs = opened.as_ref().map_or_else(|| node.reads().collect(), |it| it.inputs.clone());
+        let constants = inputs.iter().map(supply).collect::<Result<_, _>>()?;
         let node = Node { name: node.name.clone(), op_type: node.kind(), ..Node::default() };
-        self.last = Some(Unsized { node, opened, constants, time: Duration::ZERO });
+        self.last = Some(Unsized { node, opened, inputs, constants, time: Duration::ZERO });
         Ok(())
     }
 
@@ -123,10 +130,10 @@ impl Prepared {
     }
 
     pub fn profile(&self) -> impl Iterator<Item = StepTime<'_>> {
-        let last = self.last.iter().map(|Unsized { node, time, .. }| StepTime {
+        let last = self.last.iter().map(|Unsized { node, opened, time, .. }| StepTime {
             name: &node.name,
             kind: &node.op_type,
-            backend: NAME,
+            backend: if opened.is_some() { NAME } else { Native.name() },
             time: *time,
         });
         self.current().into_iter().flat_map(|it| StepTime::all(&it.program, &it.engine)).chain(last)
