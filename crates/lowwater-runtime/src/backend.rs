@@ -1,16 +1,17 @@
 //! What a back end provides.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use lowwater_kernels::{Packing, Workers};
 use lowwater_onnx::{Model, Node, ValueId};
 
 use crate::editor::Editor;
 use crate::memory::Operands;
+use crate::weights::Constant;
 
 /// A way to run operators. Every refusal is a reason for people.
 pub(crate) trait Backend {
-    /// Also the name of its pool.
     fn name(&self) -> &'static str;
 
     /// Whether it can run a node of the file.
@@ -33,6 +34,19 @@ pub(crate) trait Backend {
     fn kernel(&self, model: &Model, node: &Node, shared: &Orders) -> Result<Kernel, String>;
 }
 
+/// The back end that is asked first, and the one that takes what is left.
+#[derive(Clone, Copy)]
+pub(crate) struct Backends<'a> {
+    pub host: &'a dyn Backend,
+    pub guest: &'a dyn Backend,
+}
+
+impl<'a> Backends<'a> {
+    pub fn get(self, is_guest: bool) -> &'a dyn Backend {
+        if is_guest { self.guest } else { self.host }
+    }
+}
+
 /// How some constants are held. `None` is the file's order.
 pub(crate) type Orders = HashMap<ValueId, Option<Packing>>;
 
@@ -45,10 +59,12 @@ pub(crate) struct Kernel {
     pub in_place: &'static [usize],
     /// A constant input that it reads in an order of its own.
     pub packed: Option<(usize, Packing)>,
+    /// A constant input that it reads from the file itself.
+    pub unread: Option<usize>,
     /// Scratch space, which the plan puts in the arena.
     pub workspace_bytes: usize,
-    /// Reads the most that it has held outside the arena, if it allocates at all.
-    pub own_bytes: Option<Box<dyn Fn() -> Option<u64> + Send + Sync>>,
+    /// Weights that it holds itself, and that are not its operands.
+    pub constants: Vec<Arc<Constant>>,
 }
 
 impl Kernel {
@@ -63,7 +79,14 @@ impl Kernel {
         run: impl Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
         let run = Box::new(run);
-        Self { run, in_place: &[], packed: None, workspace_bytes: 0, own_bytes: None }
+        Self {
+            run,
+            in_place: &[],
+            packed: None,
+            unread: None,
+            workspace_bytes: 0,
+            constants: Vec::new(),
+        }
     }
 
     /// How it needs the constant at an input's `position`.

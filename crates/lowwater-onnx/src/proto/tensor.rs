@@ -4,6 +4,7 @@ use std::path::{Component, Path};
 
 use super::Span;
 use super::wire::Field;
+use crate::types::STRING;
 use crate::{Data, ElementType, OnnxError, Tensor, TensorType};
 
 /// The fields that may hold a tensor's elements.
@@ -32,7 +33,8 @@ pub(super) fn dense(mut span: Span<'_>) -> Result<(&str, Tensor), OnnxError> {
     }
     let place = || format!("tensor {name:?}");
     let invalid = |cause| OnnxError::invalid(place(), cause);
-    let element = ElementType::from_code(code).map_err(|e| OnnxError::unsupported(place(), e))?;
+    let refuse = if code == STRING { OnnxError::shapeless } else { OnnxError::unsupported };
+    let element = ElementType::from_code(code).map_err(|cause| refuse(place(), cause))?;
     let ty = TensorType::checked(element, &shape).map_err(invalid)?;
     let data = match stored.little_endian.as_slice() {
         _ if stored.is_external => external(&span, &stored.external, &ty).map_err(invalid)?,
@@ -61,6 +63,14 @@ pub(super) fn entry(mut span: Span<'_>) -> Result<(&str, &str), OnnxError> {
 
 fn from_varints(fields: Vec<Field>, element: ElementType) -> Result<Data, OnnxError> {
     let width = element.bits().div_ceil(8).min(8);
+    if let [field] = &fields[..]
+        && let Ok(span) = field.clone().span()
+        && let encoded @ Data::Embedded { .. } = span.data()
+    {
+        let mut len = 0;
+        field.clone().each_int(|_| len += width)?;
+        return Ok(Data::Varints { encoded: encoded.into(), width, len });
+    }
     let mut bytes = Vec::new();
     for field in fields {
         field.each_int(|int| bytes.extend(&int.to_le_bytes()[..width]))?;

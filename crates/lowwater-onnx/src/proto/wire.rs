@@ -8,6 +8,9 @@ use crate::{Data, Folder, ModelFile, OnnxError};
 /// The deepest nesting of messages. Each level of subgraphs takes three.
 const MAX_DEPTH: usize = 100;
 
+/// Shapes and axes are read at every new size, which should take no system call.
+const MAX_COPIED_BYTES: usize = 256;
+
 /// A file's bytes, and where they came from.
 pub(crate) struct Source<'a> {
     pub bytes: &'a [u8],
@@ -24,6 +27,7 @@ pub(super) struct Span<'a> {
 }
 
 /// One field of a message.
+#[derive(Clone)]
 pub(super) struct Field<'a> {
     pub number: u64,
     wire_type: u64,
@@ -45,6 +49,9 @@ impl<'a> Span<'a> {
     }
 
     pub fn data(&self) -> Data {
+        if self.range.len() <= MAX_COPIED_BYTES {
+            return Data::Memory(self.bytes().into());
+        }
         let (offset, len) = (self.range.start as u64, self.range.len());
         Data::Embedded { file: self.source.file.clone(), offset, len }
     }

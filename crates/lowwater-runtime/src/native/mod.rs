@@ -4,6 +4,8 @@ mod call;
 mod claims;
 mod kernels;
 mod lower;
+pub(crate) mod nonzero;
+pub(crate) mod tiling;
 
 use lowwater_onnx::{Model, Node, ValueId};
 
@@ -21,12 +23,7 @@ impl Backend for Native {
     /// Lowers the node alone and makes its kernels, so that no second list of rules can drift.
     fn accepts(&self, model: &Model, node: &Node) -> Result<(), String> {
         claims::check(node)?;
-        let (mut alone, mut node) = (Model::default(), node.clone());
-        for id in node.inputs.iter_mut().chain(&mut node.outputs).flatten() {
-            *id = alone.values.push(model.values[*id].clone());
-        }
-        let results: Vec<_> = node.outputs.iter().flatten().copied().collect();
-        let mut editor = Editor::new(alone);
+        let (mut editor, node, results) = lower::isolate(model, node);
         let lowered = self.lower(&mut editor, vec![node], &results)?;
         lowered
             .iter()

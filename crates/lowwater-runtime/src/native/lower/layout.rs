@@ -6,6 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use lowwater_onnx::{AttributeValue, Node, ValueId};
 
+use super::CHANNELS_LAST;
 use crate::editor::{Editor, set, set_axes};
 use crate::native::call::Call;
 use crate::native::kernels::is_elementwise;
@@ -62,8 +63,18 @@ impl Pass<'_> {
                 }
                 self.convert(&mut node, 1, rank);
             }
-            "MaxPool" | "AveragePool" => self.convert(&mut node, 1, rank),
-            "ReduceMean" | "ReduceSum" if follows => {
+            "MaxPool" | "AveragePool" | "ConvInteger" | "ConvTranspose" => {
+                self.convert(&mut node, 1, rank)
+            }
+            "Resize" if follows => {
+                set(&mut node, CHANNELS_LAST, AttributeValue::Int(1));
+                self.convert(&mut node, 1, rank);
+            }
+            "QuantizeLinear" | "DequantizeLinear" if follows && call.input(1)?.elements() == 1 => {
+                self.convert(&mut node, 1, rank);
+            }
+            "QLinearAdd" | "QLinearMul" if follows => self.convert(&mut node, 2, rank),
+            "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceSum" if follows => {
                 let axes: Vec<_> = call.reduced_axes()?.iter().map(|&a| moved(a, rank)).collect();
                 set_axes(&mut node, "axes", &axes);
                 self.convert(&mut node, 1, rank);
@@ -87,8 +98,8 @@ impl Pass<'_> {
             *id = self.twin(*id, rank);
         }
         for id in node.outputs.iter_mut().flatten() {
-            let shape = order(rank).iter().map(|&axis| self.editor.shape(*id)[axis]).collect();
-            let twin = self.editor.value(*id, "channels_last", shape);
+            let axes = order(rank).into_iter().map(Some).collect();
+            let twin = self.editor.derive(*id, "channels_last", axes);
             self.twins.insert((*id, rank), twin);
             self.unwritten.insert(*id);
             *id = twin;
@@ -100,10 +111,10 @@ impl Pass<'_> {
             return twin;
         }
         self.restore(id);
-        let (shape, mut whole) = (self.editor.shape(id), id);
-        if shape.len() < rank {
-            let shape = [&vec![1; rank - shape.len()], shape].concat();
-            whole = self.editor.value(id, "broadcast", shape);
+        let (added, mut whole) = (rank.saturating_sub(self.editor.shape(id).len()), id);
+        if added > 0 {
+            let axes = (0..rank).map(|axis| axis.checked_sub(added)).collect();
+            whole = self.editor.derive(id, "broadcast", axes);
             self.nodes.push(self.editor.node("Reshape", &[id], whole));
         }
         let twin = self.editor.transpose(&mut self.nodes, whole, &order(rank));
