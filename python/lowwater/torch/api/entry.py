@@ -9,7 +9,7 @@ from torch import nn
 from lowwater.plan import Plan
 from lowwater.torch import trainers
 from lowwater.torch.api import bypass
-from lowwater.torch.api.fitted import Fitted
+from lowwater.torch.api.fitted import Fitted, FittedFunction
 from lowwater.torch.api.within import Run
 from lowwater.torch.planning.budget import Budget
 from lowwater.torch.planning.settings import Settings
@@ -54,7 +54,8 @@ def fit(
     else:
         function = cast(Callable[..., Any], step)
         return cast(
-            Step, Fitted(function.step if isinstance(function, Fitted) else function, settings)
+            Step,
+            FittedFunction(function.step if isinstance(function, Fitted) else function, settings),
         )
     return step
 

@@ -48,9 +48,6 @@ class Fitted:
         call = _call_without_dynamo if "torch._dynamo" in sys.modules else Fitted._call
         return call(self, args, kwargs)
 
-    def __get__(self, instance: object, _owner: type | None = None) -> Callable[..., Any]:
-        return self if instance is None else MethodType(self, instance)
-
     @property
     def __code__(self) -> CodeType:
         """`torch.export` reads it from a module's `forward`."""
@@ -67,7 +64,7 @@ class Fitted:
         with suppress(AttributeError, ImportError, ValueError):
             if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:
                 return name
-        return Fitted, (self.step, settings)
+        return type(self), (self.step, settings)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = (
@@ -106,6 +103,13 @@ class Fitted:
 
             self._compiled = Compiled(self.step, self._courses.settings, self._courses.limit)
         return self._compiled
+
+
+class FittedFunction(Fitted):
+    """It may decorate a method. Early Dynamo would also bind one that an instance holds."""
+
+    def __get__(self, instance: object, _owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
 
 
 _call_without_dynamo = compat.without_dynamo(Fitted._call)

@@ -159,7 +159,6 @@ def _pointwise(args: Arguments, result: Ref) -> _Pattern | None:
     aten._softmax_backward_data.default,
     aten._log_softmax_backward_data.default,
     aten.cumsum.default,
-    aten.sort.default,
     aten.topk.default,
     aten.cat.default,
     aten.gather.default,
