@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.cluster import hierarchy
+from sklearn.datasets import load_iris, make_moons
 from sklearn.exceptions import NotFittedError
 from test_cluster import blobs
 
@@ -77,6 +78,22 @@ def test_on_one_tree_predictions_equal_the_packages(dimensions, k):
     points, new = np.split(blobs(k, 1100, dimensions), [800])
     new[::3] += np.random.default_rng(0).normal(size=new[::3].shape)
     ours = HDBSCAN(15, k).fit(points)
+    assert_predicts_as(peer_on_our_tree(ours, points), ours, new)
+
+
+@pytest.mark.parametrize(
+    "points",
+    [load_iris().data, make_moons(600, noise=0.08, random_state=0)[0]],
+    ids=["iris", "moons"],
+)
+def test_memberships_differ_only_by_how_equal_edges_are_cut(points):
+    ours = HDBSCAN(5, 6).fit(points)
+    theirs = hdbscan.HDBSCAN(5, 5, approx_min_span_tree=False).fit(points)
+    models = (ours, theirs)
+    assert_allclose(*(hierarchy.cophenet(own.single_linkage_tree_.to_numpy()) for own in models))
+    tables = [own.condensed_tree_.to_numpy() for own in models]
+    assert sorted(tables[0]["child_size"]) != sorted(tables[1]["child_size"])
+    new = points + np.random.default_rng(0).normal(scale=0.05, size=points.shape)
     assert_predicts_as(peer_on_our_tree(ours, points), ours, new)
 
 
