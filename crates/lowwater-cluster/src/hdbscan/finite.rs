@@ -13,14 +13,15 @@ pub struct Finite<'a, T: Coordinate> {
 
 impl<'a, T: Coordinate> Finite<'a, T> {
     pub fn new(all: &'a [T], dimensions: usize) -> Result<Self, Error> {
-        if let Err(Error::NotFinite { .. }) = Points::new(all, dimensions) {
+        let points = Points::new(all, dimensions);
+        if let Err(Error::NotFinite { .. }) = points {
             let rows = all.chunks_exact(dimensions);
             let faults: Vec<Option<Fault>> = rows.clone().map(Fault::of).collect();
             let finite = rows.zip(&faults).filter(|(_, fault)| fault.is_none());
             let coordinates = finite.flat_map(|(row, _)| row).copied().collect();
             return Ok(Self { coordinates, dimensions, faults: Faults(Some(faults)) });
         }
-        Points::new(all, dimensions)?;
+        points?;
         Ok(Self { coordinates: all.into(), dimensions, faults: Faults(None) })
     }
 

@@ -172,17 +172,18 @@ impl Predictor {
     /// Each point's least edge to one of its `2 (k - 1)` nearest, or to any as near as the last.
     fn links(&self, points: &[f64], options: &Options) -> Result<Vec<Link>, Error> {
         let wanted = (2 * (self.k - 1)).clamp(self.k, self.site_of_point.len());
-        self.index.nearest(points, wanted + 1, options, |near| {
+        // No edge is lighter than it is long, so the nearest few seldom leave a doubt.
+        self.index.nearest(points, self.k + 1, options, |near| {
             let (core, reach) = (kth(near, &self.sites, self.k), kth(near, &self.sites, wanted));
-            if near.len() < self.sites.len() && near[near.len() - 1].distance <= reach {
-                return None;
-            }
+            // Every point that is nearer than this is here.
+            let known = near[near.len() - 1].distance;
             let link = |near: &Near| Link {
                 site: near.point,
                 weight: near.distance.max(core).max(self.sites[near.point as usize].core),
             };
             let links = near.iter().take_while(|near| near.distance <= reach).map(link);
-            links.min_by(|a, b| a.weight.total_cmp(&b.weight))
+            let least = links.min_by(|a, b| a.weight.total_cmp(&b.weight))?;
+            (near.len() == self.sites.len() || reach.min(least.weight) < known).then_some(least)
         })
     }
 

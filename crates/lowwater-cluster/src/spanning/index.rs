@@ -3,11 +3,12 @@
 use fearless_simd::{dispatch, prelude::*};
 use rayon::prelude::*;
 
-use super::bvh::{Bvh, LANES};
+use super::bvh::{Bvh, LANES, Sketch};
 use super::dense::{self, Dense};
 use super::job::{Job, Search};
 use super::neighbours::{MOST_SORTED, NearestToEach, SortedLanes, points_per_task};
 use super::packet::{Lanes, Packet, lanes_of};
+use super::solo::Solo;
 use crate::{Error, Metric, Options, Points};
 
 /// Scaled coordinates are clamped to this, so that sums of squares stay finite. It is more than ten
@@ -21,6 +22,8 @@ const MOST_SORTED_DIMENSIONS: usize = 16;
 pub struct Index {
     bvh: Bvh,
     positions: Vec<u32>,
+    /// With this, each query walks the tree alone.
+    solo_sketch: Option<Sketch>,
 }
 
 /// A point of an index, and how far it is from a query.
@@ -35,7 +38,8 @@ impl Index {
         let bvh = Bvh::new(points, metric);
         let mut positions = vec![0; bvh.count()];
         bvh.rows.iter().zip(0..).for_each(|(&row, position)| positions[row as usize] = position);
-        Self { bvh, positions }
+        let solo_sketch = Sketch::new(&bvh, Sketch::FOR_PACKETS.end() + 1..=usize::MAX);
+        Self { bvh, positions, solo_sketch }
     }
 
     /// Makes queries of coordinates in the units that the points came in.
@@ -64,15 +68,16 @@ impl Index {
         let mut results = vec![R::default(); queries.len() / bvh.dimensions];
         let query = |index: usize| &queries[index * bvh.dimensions..][..bvh.dimensions];
         let mut open: Vec<usize> = (0..results.len()).collect();
+        let together = if self.solo_sketch.is_some() { 1 } else { LANES };
         while !open.is_empty() {
             count = count.min(bvh.count());
             // Queries that are near each other search together.
             open.par_sort_by_cached_key(|&index| bvh.around(query(index), 1).start);
             let gather = |indices: &[usize]| -> Vec<f64> {
-                indices.iter().flat_map(|&index| query(index)).copied().collect()
+                indices.iter().map(|&index| query(index)).collect::<Vec<_>>().concat()
             };
-            let search = dense::choose(bvh, job, open.len(), 1, |sample| {
-                let queries = gather(&open[sample..open.len().min(sample + LANES)]);
+            let search = dense::choose(bvh, job, open.len(), together, 1, |sample| {
+                let queries = gather(&open[sample..open.len().min(sample + together)]);
                 dispatch!(job.level, simd => self.by_tree(simd, &queries, count, &mut |_| {}))
             });
             let dense = (search == Search::Dense).then(|| Dense::new(bvh));
@@ -95,7 +100,7 @@ impl Index {
             let found: Vec<Vec<Option<R>>> = tasks.map(task).collect::<Result<_, _>>()?;
             let mut found = found.into_iter().flatten();
             open.retain(|&index| found.next().flatten().map(|own| results[index] = own).is_none());
-            count *= 4;
+            count *= 2;
         }
         Ok(results)
     }
@@ -103,6 +108,27 @@ impl Index {
     /// Returns the work done.
     #[inline(always)]
     fn by_tree<S: Simd>(
+        &self,
+        simd: S,
+        queries: &[f64],
+        count: usize,
+        take: &mut dyn FnMut(&[Near]),
+    ) -> usize {
+        let Some(sketch) = &self.solo_sketch else {
+            return self.by_packets(simd, queries, count, take);
+        };
+        let (mut solo, mut near) = (Solo::new(simd, &self.bvh, sketch), Vec::with_capacity(count));
+        let mut exact = NearestToEach::new(&self.bvh, queries, count);
+        for (row, query) in queries.chunks_exact(self.bvh.dimensions).enumerate() {
+            exact.start(row..row + 1, |_| f64::INFINITY);
+            solo.walk(query, &mut exact);
+            take(self.rising(exact.found(0), &mut near));
+        }
+        solo.work
+    }
+
+    #[inline(always)]
+    fn by_packets<S: Simd>(
         &self,
         simd: S,
         queries: &[f64],

@@ -11,6 +11,7 @@ mod job;
 mod neighbours;
 mod packet;
 mod prefetch;
+mod solo;
 #[cfg(test)]
 mod tests;
 

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fastrand::Rng;
-use fearless_simd::Level;
+use fearless_simd::{Level, dispatch};
 
 use super::job::Search;
 use super::*;
@@ -180,6 +180,31 @@ fn an_index_finds_the_nearest_to_any_point() {
         for (row, found) in (count..).zip(found).filter(|&(row, _)| is_exact(row)) {
             let mut expected: Vec<f64> = (0..count).map(|own| distance(points, row, own)).collect();
             expected.sort_by(f64::total_cmp);
+            assert_eq!(found, expected[..wanted], "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_walk_alone_sieves_out_no_near_point() {
+    for seed in 0..4 * SHAPES {
+        let mut random = Rng::with_seed(seed as u64);
+        let (count, dimensions) = (random.usize(1..400), random.usize(33..200));
+        let wanted = random.usize(1..40).min(count);
+        let all = coordinates(&mut random, seed % SHAPES, count, dimensions);
+        let bvh = Bvh::new(Points::new(&all, dimensions).unwrap(), Metric::Euclidean);
+        let Some(sketch) = bvh::Sketch::new(&bvh, 0..=dimensions) else { continue };
+        let mut query = bvh.point(random.usize(..count)).to_vec();
+        query[random.usize(..dimensions)] *= [1.0, -3.0, 1e6][random.usize(..3)];
+        let mut expected: Vec<f64> =
+            (0..count).map(|at| bvh.between(&query, bvh.point(at))).collect();
+        expected.sort_by(f64::total_cmp);
+        for level in levels() {
+            let mut exact = neighbours::NearestToEach::new(&bvh, &query, wanted);
+            exact.start(0..1, |_| f64::INFINITY);
+            dispatch!(level, simd => solo::Solo::new(simd, &bvh, &sketch).walk(&query, &mut exact));
+            let mut found: Vec<f64> = exact.found(0).map(|near| near.1).collect();
+            found.sort_by(f64::total_cmp);
             assert_eq!(found, expected[..wanted], "seed {seed}");
         }
     }

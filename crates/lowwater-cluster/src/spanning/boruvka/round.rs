@@ -136,7 +136,14 @@ impl<'a> Round<'a> {
         let try_tree = |sample: usize| {
             walk::search(self, job, &searchers[sample..][..LANES.min(searchers.len() - sample)])
         };
-        match dense::choose(self.bvh, job, searchers.len(), ROUNDS_SERVED_BY_A_SWEEP, try_tree) {
+        match dense::choose(
+            self.bvh,
+            job,
+            searchers.len(),
+            LANES,
+            ROUNDS_SERVED_BY_A_SWEEP,
+            try_tree,
+        ) {
             Search::Dense => sweep::search(self, job, searchers),
             Search::Tree => searchers
                 .par_chunks(SEARCHERS_PER_TASK.min(points_per_task(self.bvh, Search::Tree, 1)))

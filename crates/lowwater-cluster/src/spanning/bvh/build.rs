@@ -35,7 +35,7 @@ impl Bvh {
         let rows = order.par_iter().map(|keyed| keyed.row() as u32).collect();
         let ruler = Ruler { metric, scale };
         let bvh = Self { dimensions, ruler, rows, nodes, bounds, coordinates, sketch: None };
-        Self { sketch: Sketch::new(&bvh), ..bvh }
+        Self { sketch: Sketch::new(&bvh, Sketch::FOR_PACKETS), ..bvh }
     }
 }
 

@@ -7,7 +7,9 @@ mod sketch;
 
 use std::ops::Range;
 
-use self::sketch::Sketch;
+use fearless_simd::{f64x8, prelude::*};
+
+pub use self::sketch::Sketch;
 use crate::metric::Ruler;
 
 /// How many points search together, and how many are measured together.
@@ -88,6 +90,25 @@ impl Bvh {
     #[inline(always)]
     pub fn between(&self, a: &[f64], b: &[f64]) -> f64 {
         unrolled!(self, |dimensions, squares| sum(&a[..dimensions], &b[..dimensions], squares))
+    }
+
+    /// The same to several points, whose sums need not wait for each other.
+    #[inline(always)]
+    pub fn between_each<S: Simd>(
+        &self,
+        simd: S,
+        a: &[f64],
+        mut others: [&[f64]; LANES],
+    ) -> [f64; LANES] {
+        unrolled!(self, |dimensions, squares| {
+            let mut sums = f64x8::splat(simd, 0.0);
+            others.iter_mut().for_each(|other| *other = &other[..dimensions]);
+            for (axis, &value) in a[..dimensions].iter().enumerate() {
+                let gaps = f64x8::from_fn(simd, |lane| others[lane][axis]) - value;
+                sums += if squares { gaps * gaps } else { gaps.abs() };
+            }
+            sums.to_array()
+        })
     }
 
     /// The same, between two positions.

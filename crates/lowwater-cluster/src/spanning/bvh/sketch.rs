@@ -12,12 +12,14 @@ use rayon::prelude::*;
 
 use super::{Bvh, LANES, Node};
 
-/// In fewer, most runs of a leaf are needed anyway. In more, the tree is seldom walked.
-const DIMENSIONS: RangeInclusive<usize> = 5..=32;
-
 /// This also covers the roundings of the sums, and of a query outside the ball.
 const SHARE: f32 = 1.0 - 1.0 / 128.0;
 const SLACK: f32 = 1.0 / (1u64 << 36) as f32;
+
+/// Twice what rounding can shift two points of the ball by.
+const SHIFT: f64 = 1.0 / (1u64 << 22) as f64;
+/// After each so many dimensions, sums that are all too large already are given up.
+const STRETCH: usize = 32;
 
 /// A query's coordinates are clamped to this, which moves it towards every point.
 const CLAMP: f32 = (1u64 << 40) as f32;
@@ -35,11 +37,14 @@ pub struct Sketch {
 }
 
 impl Sketch {
-    /// `None` where it would be of no use.
-    pub fn new(bvh: &Bvh) -> Option<Self> {
+    /// In fewer dimensions, a packet needs most runs of a leaf anyway. In more, it seldom walks.
+    pub const FOR_PACKETS: RangeInclusive<usize> = 5..=32;
+
+    /// `None` where it would be of no use, or the points' dimensions are not among these.
+    pub fn new(bvh: &Bvh, dimensions: RangeInclusive<usize>) -> Option<Self> {
         let bounds = &bvh.bounds[..bvh.dimensions];
         let radius = bounds.iter().map(|[low, high]| (high - low).powi(2)).sum::<f64>().sqrt();
-        if !DIMENSIONS.contains(&bvh.dimensions)
+        if !dimensions.contains(&bvh.dimensions)
             || !bvh.ruler.sums_squares()
             || radius < LEAST_RADIUS
         {
@@ -68,6 +73,72 @@ impl Sketch {
     #[inline(always)]
     pub fn place(&self, axis: usize, value: f64) -> f32 {
         (((value - self.centre[axis]) / self.radius) as f32).clamp(-CLAMP, CLAMP)
+    }
+
+    #[inline(always)]
+    pub fn place_all(&self, point: &[f64], placed: &mut [f32]) {
+        let (point, placed) = (&point[..self.centre.len()], &mut placed[..self.centre.len()]);
+        (0..self.centre.len()).for_each(|axis| placed[axis] = self.place(axis, point[axis]));
+    }
+
+    /// The squared distances here from `query` to a leaf's `run`-th, and how many dimensions were
+    /// summed: fewer than all only if every sum is above `cutoff`.
+    #[inline(always)]
+    pub fn sums<S: Simd>(
+        &self,
+        simd: S,
+        query: &[f32],
+        leaf: usize,
+        run: usize,
+        cutoff: f32,
+    ) -> (f32x8<S>, usize) {
+        let start = (self.first_runs[leaf] as usize + run) * query.len();
+        let (stretches, rest) = self.runs[start..][..query.len()].as_chunks::<STRETCH>();
+        let (queries, query_rest) = query.as_chunks::<STRETCH>();
+        let (mut total, mut done) = (f32x8::splat(simd, 0.0), rest.len());
+        for (values, &own) in rest.iter().zip(query_rest) {
+            let gaps = f32x8::from_slice(simd, values) - own;
+            total = gaps.mul_add(gaps, total);
+        }
+        for (stretch, query) in stretches.iter().zip(queries) {
+            let mut sums = [f32x8::splat(simd, 0.0); 4];
+            for (values, query) in stretch.chunks_exact(4).zip(query.chunks_exact(4)) {
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    let gaps = f32x8::from_slice(simd, &values[index]) - query[index];
+                    *sum = gaps.mul_add(gaps, *sum);
+                }
+            }
+            total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+            done += STRETCH;
+            if !total.simd_le(cutoff).any_true() {
+                break;
+            }
+        }
+        (total, done)
+    }
+
+    /// What the tree's squared distance lies between, for one of [`Self::sums`].
+    #[inline(always)]
+    pub fn between(&self, sum: f32) -> [f64; 2] {
+        let distance = f64::from(sum.sqrt());
+        let error = distance * self.error() + SHIFT;
+        // The query may have been clamped.
+        let most = if sum < CLAMP { distance + error } else { f64::INFINITY };
+        [(distance - error).max(0.0), most].map(|end| (end * self.radius).powi(2))
+    }
+
+    /// A sum above this is of a squared distance above `limit`.
+    #[inline(always)]
+    pub fn cutoff(&self, limit: f64) -> f32 {
+        let distance = (limit.sqrt() / self.radius + SHIFT) / (1.0 - self.error()).max(0.0);
+        (distance * distance) as f32
+    }
+
+    /// At least twice the share of a distance that its roundings, and those of a query outside the
+    /// ball, can add up to.
+    #[inline(always)]
+    fn error(&self) -> f64 {
+        (self.centre.len() + 16) as f64 * 0.5 * f64::from(f32::EPSILON)
     }
 
     /// For each lane of `queries`, a squared distance that no point of a leaf's `run`-th is below.

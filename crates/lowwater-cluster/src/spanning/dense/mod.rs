@@ -101,12 +101,13 @@ impl<'a> Dense<'a> {
 }
 
 /// Picks the cheaper search for `queries` points, where one sweep does the job of `walks_saved`
-/// searches of the tree. `try_tree` walks the tree for a packet at one of the points, given by its
+/// searches of the tree. `try_tree` walks the tree for `together` of the points, from a given
 /// index, and returns the work that it took.
 pub fn choose(
     bvh: &Bvh,
     job: &Job,
     queries: usize,
+    together: usize,
     walks_saved: usize,
     mut try_tree: impl FnMut(usize) -> usize,
 ) -> Search {
@@ -119,11 +120,11 @@ pub fn choose(
     if let Some(search) = job.search {
         return search;
     }
-    if bvh.dimensions <= DIMENSIONS_THAT_ALWAYS_PRUNE || queries < SAMPLES * LANES {
+    if bvh.dimensions <= DIMENSIONS_THAT_ALWAYS_PRUNE || queries < SAMPLES * together {
         return Search::Tree;
     }
-    // In the units of a walk's work: what a sweep spends on a packet's worth of queries.
-    let allowance = SAMPLES * bvh.count() * (bvh.dimensions + 4) / walks_saved;
+    // In the units of a walk's work: what a sweep spends on as many queries.
+    let allowance = SAMPLES * bvh.count() * (bvh.dimensions + 4) * together / LANES / walks_saved;
     let mut work = 0;
     let fits = (0..SAMPLES).all(|sample| {
         work += try_tree((2 * sample + 1) * queries / (2 * SAMPLES));

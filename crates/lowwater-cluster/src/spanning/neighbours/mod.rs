@@ -41,7 +41,7 @@ impl Neighbours {
         let (count, k) = (bvh.count(), job.options.k);
         let width = list_width(bvh.dimensions, k).min(count - 1);
         let wanted = Wanted { width, k, count: width.max(k).min(count - 1) };
-        let search = dense::choose(bvh, job, count, 1, |sample| {
+        let search = dense::choose(bvh, job, count, LANES, 1, |sample| {
             let run = bvh.runs(bvh.leaf_at(sample)).next().unwrap_or_default();
             let (mut cores, mut lists) = wanted.space(run.len());
             let found = Found { start: run.start, cores: &mut cores, lists: &mut lists };

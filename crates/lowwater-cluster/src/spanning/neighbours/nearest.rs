@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, prelude::*};
 
 use crate::spanning::bvh::{Bvh, LANES};
 use crate::spanning::dense::Sieve;
@@ -53,9 +53,15 @@ impl Nearest<'_> {
 
     /// Makes the distances exact, which leaves just the wanted number.
     fn measure(&mut self, bvh: &Bvh) {
-        for near in self.candidates.iter_mut().filter(|near| near.least < near.most) {
-            near.least = bvh.between(self.point, bvh.point(near.position));
-            near.most = near.least;
+        let mut rough = self.candidates.iter_mut().filter(|near| near.least < near.most).fuse();
+        while let group @ [Some(_), ..] = std::array::from_fn::<_, LANES, _>(|_| rough.next()) {
+            let points = group
+                .each_ref()
+                .map(|near| near.as_ref().map_or(self.point, |near| bvh.point(near.position)));
+            let exact = dispatch!(Level::new(), simd => bvh.between_each(simd, self.point, points));
+            for (near, exact) in group.into_iter().flatten().zip(exact) {
+                (near.least, near.most) = (exact, exact);
+            }
         }
         self.thin();
     }
