@@ -135,7 +135,7 @@ def test_one_element_of_a_large_input_changed_within_the_forward():
         array[3, 517, 13] += 1
         return mean_square(model[3:], hidden + torch.from_numpy(array).sum(0))
 
-    assert_trains_as_eager(loss, mlp(), [(X,)] * 3, "2MiB")
+    assert_trains_as_eager(loss, mlp(), [(X,)] * 3, "3MiB", exact=True)
 
 
 def test_one_element_of_a_weight_changed_through_data_raises():

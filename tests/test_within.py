@@ -120,3 +120,15 @@ def test_a_smaller_batch_in_a_block_gets_the_larger_ones_share():
             mean_square(model, batch).backward()
     plan = lowwater.plan_of(run)
     assert plan.measured_bytes <= plan.budget_bytes <= 0.41 * plan.plain_peak_bytes
+
+
+def test_a_backward_after_the_block_counts_from_its_first_node():
+    def step():
+        with lowwater.within("min") as run:
+            loss = model(X)[:, ::2].sum()  # No node saves anything until a wide gradient is made.
+        loss.backward()
+        runs.append(run)
+
+    model, runs = mlp(), []
+    step()
+    assert abs(peak_bytes(step) - lowwater.plan_of(runs[-1]).measured_bytes) < 1024

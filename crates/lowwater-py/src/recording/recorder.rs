@@ -12,6 +12,7 @@ use super::account::{Account, Counters};
 use super::calling::{Dispatched, copy_values};
 use super::courses::{Course, Guide, Needs};
 use super::operators::{Operator, Sightings, operator};
+use super::repeating::catch_up;
 use super::saving::Saved;
 use super::sources::LITERAL_BYTES;
 use super::state::{Rates, Shared};
@@ -228,6 +229,11 @@ impl Recorder {
     fn follow(&self, py: Python, guides: Vec<PyRef<Guide>>, ignores_sizes: bool) {
         let guides = guides.iter().map(|guide| guide.0.clone()).collect();
         self.shared.lock(py).ledger.follow(guides, ignores_sizes);
+    }
+
+    /// Makes now, and not at the first unpacking, what a guide that was just taken up would have kept.
+    fn catch_up(&self, py: Python) -> PyResult<()> {
+        self.shared.busy(|| catch_up(py, &self.shared))
     }
 
     /// Whether `guide` is the one that is being followed.

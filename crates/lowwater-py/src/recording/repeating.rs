@@ -47,6 +47,18 @@ pub fn restore(py: Python, shared: &Shared, handle: Option<usize>) -> PyResult<(
     Ok(())
 }
 
+/// Makes what a plan that was taken up midway would have kept.
+pub fn catch_up(py: Python, shared: &Shared) -> PyResult<()> {
+    if !shared.lock(py).ledger.is_behind_in_forward() {
+        return Ok(());
+    }
+    let mut guard = None;
+    let outcome = make_planned(py, shared, &mut guard);
+    guard.map(|guard| untraced(&guard.getattr(intern!(py, "close"))?, ())).transpose()?;
+    shared.lock(py).account.take_others_peak();
+    outcome
+}
+
 /// It keeps autocast and the like away, from the first repeat on.
 type Guard<'py> = Option<Bound<'py, PyAny>>;
 

@@ -38,6 +38,16 @@ impl Ledger {
         self.is_following() && !self.following.is_behind
     }
 
+    /// Whether it has taken up a guide midway, and nothing has been unpacked since.
+    pub fn is_behind_in_forward(&self) -> bool {
+        let is_call =
+            self.course.moments.last().is_some_and(|it| matches!(it.event, Event::Call(_)));
+        self.is_following()
+            && self.following.is_behind
+            && self.following.next_repeat == 0
+            && is_call
+    }
+
     /// Whether a value that a guide kept had to be dropped.
     pub fn is_disturbed(&self) -> bool {
         self.following.is_disturbed

@@ -127,6 +127,9 @@ class Decisions:
             elif not self._settle_by_experience(needs, seeds):
                 step.guard_sources(needs.largest)
                 self._foresee(seeds(), needs, outputs_bytes)
+            # That runs much of the forward again, which may not fit beside the first gradients.
+            if outputs_bytes <= CALLERS_SCALARS:
+                step.catch_up()
 
     def resume(self, seeds: Sequence[Seed]) -> None:
         """A backward begins, and the caller has kept of the outputs what it wants."""

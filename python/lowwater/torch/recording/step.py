@@ -187,7 +187,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         if not self.decisions.is_waiting:
             self._journal = None
         hook = partial(_core.untraced, _begin_backward, weakref.ref(self))
-        for node in {tensor.grad_fn for tensor in returned}:
+        for node in {tensor.grad_fn for tensor in (*returned, *scalars)}:
             if node is not None and backward_graph.is_inside(node, self._first_node):
                 node.register_prehook(hook)
         _waiting.add(self)

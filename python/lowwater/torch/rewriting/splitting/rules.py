@@ -35,6 +35,7 @@ R = TypeVar("R", bound=_Rule)
 _RULES: dict[object, _Rule] = {}
 _UNTAGGED_POINTWISE = {
     aten._to_copy.default,
+    aten.copy_.default,
     aten.masked_fill.Scalar,
     aten.masked_fill.Tensor,
     aten.masked_fill_.Scalar,
