@@ -31,7 +31,7 @@ def kind_of(step: Callable[..., Any], args: Sequence[Any]) -> Hashable:
     return code, *map(_structure, models)
 
 
-def _structure(model: nn.Module) -> Hashable:
+def _structure(model: nn.Module) -> tuple[Any, ...]:
     hooks, weights = dynamo.hooks_and_weights(model)
     return type(model), hooks, tuple(is_lazy(weight) or weight.shape for weight in weights)
 
