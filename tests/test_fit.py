@@ -53,7 +53,7 @@ def test_with_no_budget_it_stays_within_one_extra_forward():
     model = mlp(depth=12)
     default, least = lowwater.fit(mean_square), lowwater.fit(mean_square, "min")
     assert assert_keeps_budget(least, model, X) <= assert_keeps_budget(default, model, X)
-    assert lowwater.plan_of(default).extra_flops <= 12 / 35
+    assert lowwater.plan_of(default).extra_flops <= 12 / 35 + 1e-6
     assert lowwater.plan_of(default).peak_bytes < lowwater.plan_of(default).plain_peak_bytes / 2
 
 

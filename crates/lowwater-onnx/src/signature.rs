@@ -43,14 +43,15 @@ pub enum Extent {
 }
 
 impl Port {
-    /// Its type, if `dims` gives each of its open dimensions a size that a tensor can have.
-    pub fn sized(&self, dims: &Dims) -> Option<TensorType> {
+    /// Its type, if `dims` gives each of its open dimensions a size, or why no tensor has that.
+    pub fn sized(&self, dims: &Dims) -> Option<Result<TensorType, String>> {
         let size = |extent: &Extent| match extent {
             Extent::Fixed(size) => Some(i128::from(*size)),
             Extent::Open(name) => dims.get(name).map(|&size| size.into()),
         };
         let shape: Vec<_> = self.shape.as_ref()?.iter().map(size).collect::<Option<_>>()?;
-        TensorType::checked(self.element?, &shape).ok()
+        let checked = TensorType::checked(self.element?, &shape);
+        Some(checked.map_err(|cause| format!("input {:?}: {cause}", self.name)))
     }
 }
 

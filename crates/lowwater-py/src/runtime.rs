@@ -96,7 +96,10 @@ impl Runtime {
         let session = Resizable::new(file.clone(), dims.clone(), &settings);
         let mut session = session.map_err(|error| raise(&path, error))?;
         let inputs = session.signature().inputs.clone();
-        let types: Option<Vec<_>> = inputs.iter().map(|port| port.sized(&dims)).collect();
+        let types: Option<Result<Vec<_>, _>> =
+            inputs.iter().map(|port| port.sized(&dims)).collect();
+        let types =
+            types.transpose().map_err(|cause| bad_input(format!("{}: {cause}", path.display())))?;
         if let Some(types) = &types {
             let inputs: Vec<_> = inputs.iter().map(|port| &port.name[..]).zip(types).collect();
             let loaded = heeding_signals(py, settings, |settings| session.load(&inputs, settings))?;
