@@ -40,15 +40,13 @@ class Slicing:
     """How much of that it held after all."""
     named: frozenset[tuple[int, ...]] = frozenset()
     """The bytes of the deferred results that the step's code named together, at each moment."""
-    returned: tuple[int, ...] = ()
-    """Those that it still named when its backward began."""
 
-    def least_from(self, peak: int, forward: int) -> int:
+    def least_from(self, peak: int) -> int:
         """A budget with room for a result twice over makes it whole, and then the code names it."""
         least = peak
-        moments = [(peak, self.returned), *((forward, sizes) for sizes in self.named)]
         while True:
-            needed = max(held + sum(s for s in sizes if 2 * s <= least) for held, sizes in moments)
+            real = (sum(size for size in sizes if 2 * size <= least) for sizes in self.named)
+            needed = peak + max(real, default=0)
             needed = int(needed * _SLICING_MARGIN) if self.is_used else needed
             if needed <= least:
                 return least
@@ -188,7 +186,7 @@ class Courses:
     def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
         planned = self.plan(known)
         peak = max(planned.peak_bytes, measured + CALLERS_SCALARS)
-        least = known.slicing.least_from(peak, known.needs.lean_forward + CALLERS_SCALARS)
+        least = known.slicing.least_from(peak)
         cause = planned.peak_cause
         op = planned.outcome["peak_op"]
         idle = None if op is None else planned.lowered.idle(op)

@@ -55,7 +55,6 @@ class Slicer:
         self._weights: weakref.WeakKeyDictionary[Part, int] = weakref.WeakKeyDictionary()
         """The real parts that lie on trained weights, with the storage of each."""
         self._named: set[tuple[int, ...]] = set()
-        self._at_the_end: tuple[int, ...] = ()
         self._has_stand_ins = self.is_in_node = False
         self.outliving = 0
         """How many saved tensors are held only by stand-ins that outlived the backward."""
@@ -74,7 +73,6 @@ class Slicer:
             self.evaluator.so_far,
             lifted_bytes=self._recorder.lifted_bytes,
             named=frozenset(self._named),
-            returned=self._at_the_end,
         )
 
     def note_slices(self) -> None:
@@ -180,15 +178,13 @@ class Slicer:
             _exposed.add(self)
         if not self._recorder.is_in_backward:
             self._deferred.update(filter(None, [cell.part.maker]))
-            self._named.add(self._named_sizes())
+            sizes = sorted(cell.part.value.bytes for cell in self._lazy_cells())
+            self._named.add(tuple(sizes[-_CROWDING * 2 :]))
         return tensor
 
     def _lazy_cells(self) -> set[Cell]:
         """Those that the user's code may name."""
         return {t.cell for t in list(self._returned.values()) if t.cell.tensor is None}
-
-    def _named_sizes(self) -> tuple[int, ...]:
-        return tuple(sorted(c.part.value.bytes for c in self._lazy_cells())[-_CROWDING * 2 :])
 
     def _stand_ins(self, deferred: Deferred, returned: Any, is_end: bool) -> Any:
         parts = drafting.parts_of(deferred, is_end)
@@ -269,7 +265,6 @@ class Slicer:
 
     def end_forward(self) -> None:
         """No backward stands between the user and what has no gradient, as a teacher's logits."""
-        self._at_the_end = self._named_sizes()
         plain = (t.cell.part for t in list(self._returned.values()) if not t.requires_grad)
         room = self._recorder.allowance(0) // _COPIED_SHARE
         for part in chain_of(plain)[1]:
