@@ -71,7 +71,7 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def versions(tensors: dict[int, torch.Tensor]) -> dict[int, int]:
-    return {key: 0 if t.is_inference() else t._version for key, t in tensors.items()}
+    return {key: version(tensor) for key, tensor in tensors.items()}
 
 
 def references(tensor: torch.Tensor) -> int:

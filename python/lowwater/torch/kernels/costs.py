@@ -44,7 +44,7 @@ _PASSES = {
     "norm|cat": 2,
 }
 
-# From the makers' data sheets: dense TFLOP/s in 16 bits, in TF32 and in float32, and TB/s.
+# Nominal peaks, not measured here: dense TFLOP/s in 16 bits, in TF32 and in float32, and TB/s.
 _CARDS = {
     "B200": (2250, 1100, 75, 8.0),
     "H200": (989, 495, 67, 4.8),

@@ -18,6 +18,7 @@ from lowwater.errors import CaptureError
 from lowwater.torch import compat
 from lowwater.torch.compat import Node, aten
 from lowwater.torch.kernels import operators
+from lowwater.torch.recording.deferring.parts import layout_of
 from lowwater.torch.trace import Ref
 
 # Each saves one tensor, and makes one call with the gradient and that.
@@ -185,4 +186,4 @@ def _is_plain(arg: Any) -> bool:
 
 
 def _layout(tensor: Tensor) -> Ref:
-    return Ref(0, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    return layout_of(tensor, 0, int(tensor.storage_offset()))
