@@ -75,7 +75,7 @@ class Plan:
     extra_flops: float
     """Added matrix, convolution and attention FLOPs: 0.1 is 10%."""
     extra_cost: float
-    """Added cost, which also counts the bytes moved."""
+    """Added cost, which also counts the bytes moved and the time lost to transfers."""
     split: bool
     """Whether operators run in slices, which changes the order of sums."""
     graphs: int
@@ -96,6 +96,12 @@ class Plan:
     listing: Callable[[], str] = field(repr=False, compare=False)
     measured_bytes: int | None = None
     """The most that the latest call has really held, its backward included once that has run."""
+    offloaded_bytes: int = 0
+    """What the step sends to the far place, and under `total=` all that lives there."""
+    traffic: str = field(default="", repr=False)
+    """A sentence on the step's transfers, if it has any."""
+    job: str = field(default="", repr=False)
+    """A sentence on how a total is divided, if there is one."""
 
     @property
     def graph_json(self) -> str:
@@ -142,7 +148,8 @@ class Plan:
                 " The “Before” curve shows the step in slices with nothing recomputed,"
                 " so it need not reach “Peak before”, which is without slices."
             )
-        page = _core.report(self, curve, [*self.notes, *[slices] * self.split])
+        job = [f"The job has a {self.job}."] * bool(self.job)
+        page = _core.report(self, curve, [*self.notes, *[slices] * self.split, *job])
         if path is None:
             return Report(page)
         _core.write_file(path, page)
@@ -177,6 +184,10 @@ class Plan:
         lines.append(
             f"measured {measured}; " * bool(measured) + f"the peak is at {self.peak_cause}"
         )
+        if self.traffic:
+            lines.append(f"it keeps what fits, {self.traffic}")
+        if self.job:
+            lines.append(self.job)
         if self.split:
             lines.append(_IN_SLICES)
         lines += [f"keeps {c.tensor} ({show_bytes(c.bytes)}) {c.module}" for c in self.checkpoints]

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod interruptible;
+mod offloading;
 mod planning;
 mod recording;
 mod runtime;
@@ -39,11 +40,13 @@ mod _core {
     #[pymodule_export]
     use super::cluster::{Hierarchy, cut, dendrogram, hdbscan, linkage, spanning_tree};
     #[pymodule_export]
+    use super::offloading::{Disk, Extent, Extents, Parcel, Transit};
+    #[pymodule_export]
     use super::planning::{Graph, check, plan};
     #[pymodule_export]
     use super::recording::{
         Account, Course, Guide, Lowered, Needs, Recorder, Saved, Sightings, call_untraced,
-        connect_torch, count_allocations, unpack,
+        connect_torch, count, count_allocations, uncount, uncounted, unpack,
     };
     #[pymodule_export]
     use super::runtime::{Output, Runtime};

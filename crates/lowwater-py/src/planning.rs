@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use lowwater::check::{replay, replay_with};
 use lowwater::graph::{self, OpId};
-use lowwater::plan::Plan;
+use lowwater::plan::{Direction, Plan, Transfer};
+use lowwater::schedule::transfers_for;
 use lowwater::{Goal, Limits, Options, PlanError, Strategy, collectives, format};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -49,6 +51,11 @@ impl Graph {
         Some((&writer.name, &writer.module, tensor.bytes))
     }
 
+    /// Its operators.
+    fn __len__(&self) -> usize {
+        self.0.ops().len()
+    }
+
     fn __eq__(&self, other: &Self) -> bool {
         self.0.spec() == other.0.spec()
     }
@@ -71,6 +78,19 @@ pub fn op_ids(graph: &graph::Graph, indices: &[i64]) -> PyResult<Vec<OpId>> {
         _ => Err(bad_input(format!("there is no operator {index}: the graph has {count}"))),
     };
     indices.iter().map(id).collect()
+}
+
+/// A tensor's index, whether it is reloaded, and the steps that the transfer starts and ends before.
+pub type TransferRow = (usize, bool, usize, usize);
+
+fn row(transfer: &Transfer) -> TransferRow {
+    let is_reload = transfer.direction == Direction::Reload;
+    (transfer.tensor.index(), is_reload, transfer.start, transfer.wait)
+}
+
+pub fn transfer(&(tensor, is_reload, start, wait): &TransferRow) -> Transfer {
+    let direction = if is_reload { Direction::Reload } else { Direction::Offload };
+    Transfer { tensor: tensor.into(), direction, start, wait }
 }
 
 fn goal(budget: Option<i128>, percent: Option<f64>, least: bool) -> PyResult<Goal> {
@@ -132,6 +152,10 @@ pub fn plan<'py>(
     result.set_item("fits", proved.is_none())?;
     result.set_item("proved", proved == Some(true))?;
     result.set_item("schedule", schedule)?;
+    result.set_item("transfers", Vec::from_iter(outcome.transfers.iter().map(row)))?;
+    result.set_item("repeats", outcome.schedule.len() - graph.ops().len())?;
+    result.set_item("offloaded_bytes", outcome.traffic.map_or(0, |it| it.offloaded_bytes))?;
+    result.set_item("traffic", outcome.traffic.map(|it| it.to_string()))?;
     result.set_item("peak_bytes", outcome.plan.peak_bytes)?;
     result.set_item("plain_peak_bytes", outcome.plain_peak_bytes)?;
     result.set_item("floor_bytes", outcome.floor_bytes)?;
@@ -145,11 +169,19 @@ pub fn plan<'py>(
     Ok(result)
 }
 
-/// Replays a schedule of operator indices, and returns its peak in bytes.
+/// Replays a schedule of operator indices, and returns its peak in bytes. With a `budget`, and a
+/// far place, it offloads what it can to meet that.
 #[pyfunction]
-pub fn check(py: Python, graph: &Graph, schedule: Vec<i64>) -> PyResult<u64> {
+#[pyo3(signature = (graph, schedule, budget=None))]
+pub fn check(py: Python, graph: &Graph, schedule: Vec<i64>, budget: Option<u64>) -> PyResult<u64> {
     let graph = &*graph.0;
     let schedule = op_ids(graph, &schedule)?;
-    let proof = py.detach(|| lowwater::check::replay(graph, &schedule)).map_err(bad_input)?;
-    Ok(proof.peak_bytes)
+    let proof = py.detach(|| {
+        let plain = replay(graph, &schedule)?;
+        match budget.filter(|&bytes| plain.peak_bytes > bytes && graph.spec().far.is_some()) {
+            Some(bytes) => replay_with(graph, &schedule, &transfers_for(graph, &schedule, bytes)),
+            None => Ok(plain),
+        }
+    });
+    Ok(proof.map_err(bad_input)?.peak_bytes)
 }

@@ -54,6 +54,8 @@ pub struct Call {
     pub workspace: u64,
     /// Whether running it again gives the same results, and does nothing else.
     pub repeatable: bool,
+    /// Whether it fetches a tensor that lives far, such as a streamed weight.
+    pub is_load: bool,
 }
 
 impl Call {
@@ -181,6 +183,18 @@ impl Course {
     /// The FLOPs of its calls and of their backward.
     pub fn flops(&self) -> u64 {
         self.calls.iter().map(|call| call.work.flops + call.work.backward_flops).sum()
+    }
+
+    /// The bytes of all its values.
+    pub fn bytes(&self) -> u64 {
+        self.values.iter().map(|value| value.bytes).sum()
+    }
+
+    /// Whether `value` is worth a transfer, and is not far already.
+    pub(crate) fn may_leave(&self, value: ValueId) -> bool {
+        const LEAST_BYTES: u64 = 4 << 10;
+        let Value { bytes, writer, .. } = self.values[value];
+        bytes >= LEAST_BYTES && writer.is_some_and(|call| !self.calls[call].is_load)
     }
 
     pub(crate) fn forward_moments(&self) -> usize {

@@ -1,8 +1,8 @@
 //! Keeps a running training step within a budget, by dropping values and making them again.
 //!
 //! A front end tells a [`Ledger`] of each kernel call as it happens, and of each saved value that
-//! the backward asks for. The ledger answers which value to drop, and which calls to repeat. It
-//! holds no tensor and runs nothing.
+//! the backward asks for. The ledger answers which value to drop or offload, and which calls to
+//! repeat. It holds no tensor and runs nothing.
 //!
 //! What happened is a [`Course`]. [`Lowered`] makes it a graph for [`lowwater::plan()`], and
 //! the checked schedule into a [`Guide`], which a later step follows while its calls match.
@@ -16,5 +16,5 @@ mod lowering;
 pub use course::{Call, CallId, Course, Event, Needs, Origin, Others, ValueId, Work};
 pub use fingerprint::Fingerprint;
 pub use guide::Guide;
-pub use ledger::{Keeper, Ledger, Made};
+pub use ledger::{Chores, Keeper, Ledger, Made};
 pub use lowering::Lowered;

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use lowwater::graph::FarSpec;
+use lowwater::schedule::transfers_for;
 use lowwater::{Goal, Limits, Options, check};
-use lowwater_record::{Call, Course, Keeper, Ledger, Lowered, Made, Others, ValueId, Work};
+use lowwater_record::{Call, Keeper, Ledger, Lowered, Made, Others, ValueId, Work};
 
 /// One call of a program. Operands are positions among the calls.
 struct Instruction {
@@ -22,7 +24,7 @@ fn program(rng: &mut fastrand::Rng) -> Vec<Instruction> {
         let mut reads = Vec::from_iter(position.checked_sub(1));
         let skip = position.checked_sub(rng.usize(2..6));
         reads.extend(skip.filter(|&skip| !program[skip + 1].is_in_place && rng.bool()));
-        let bytes = if is_in_place { program[position - 1].bytes } else { rng.u64(1..=8) * 100 };
+        let bytes = if is_in_place { program[position - 1].bytes } else { rng.u64(1..=8) * 4096 };
         let is_after_root = is_in_place && !program[position - 1].is_repeatable;
         let is_repeatable = rng.u8(..16) > 0 && !is_after_root;
         program.push(Instruction {
@@ -36,25 +38,47 @@ fn program(rng: &mut fastrand::Rng) -> Vec<Instruction> {
     program
 }
 
+#[derive(Default)]
 struct Machine {
     ledger: Ledger,
     limit: u64,
     /// The bytes of each value that is really there.
     memory: BTreeMap<ValueId, u64>,
+    /// The values that are really in the far place.
+    far: BTreeSet<ValueId>,
+    reloads: usize,
     peak: u64,
     repeats: usize,
 }
 
 impl Machine {
-    fn new(limit: u64) -> Self {
-        Self { ledger: Ledger::default(), limit, memory: BTreeMap::new(), peak: 0, repeats: 0 }
+    fn new(limit: u64, far: Option<FarSpec>) -> Self {
+        let mut machine = Self { limit, ..Self::default() };
+        machine.ledger.set_far(far);
+        machine
     }
 
     fn collect(&mut self) {
-        for value in self.ledger.take_garbage().0 {
-            if !self.ledger.is_resident(value) {
-                self.memory.remove(&value);
-            }
+        let chores = self.ledger.take_chores();
+        for value in chores.sent.into_iter().filter(|&value| self.ledger.is_far(value)) {
+            assert!(self.memory.contains_key(&value));
+            self.far.insert(value);
+        }
+        for value in chores.freed.into_iter().filter(|&value| !self.ledger.is_resident(value)) {
+            self.memory.remove(&value);
+        }
+        for value in chores.forgotten.into_iter().filter(|&value| !self.ledger.is_far(value)) {
+            self.far.remove(&value);
+        }
+    }
+
+    fn reload(&mut self, value: ValueId) {
+        if self.ledger.is_far(value) && !self.ledger.is_resident(value) {
+            self.allocate(self.ledger.bytes(value));
+            assert!(self.far.contains(&value));
+            self.memory.insert(value, self.ledger.bytes(value));
+            self.ledger.supply(value);
+            self.reloads += 1;
         }
     }
 
@@ -75,7 +99,7 @@ impl Machine {
             let changes = Vec::from_iter(reads.first().copied().filter(|_| is_in_place));
             let kept = changes.first().copied().filter(|&old| {
                 self.ledger.plan_keeps(old)
-                    || self.ledger.is_root(old) && self.ledger.has_readers(old)
+                    || self.ledger.is_irreplaceable(old) && self.ledger.has_readers(old)
             });
             self.allocate(if is_in_place && kept.is_none() { 0 } else { bytes });
             changes.iter().for_each(|old| _ = self.memory.remove(old));
@@ -113,6 +137,7 @@ impl Machine {
         for id in chain {
             let call = self.ledger.call(id).clone();
             assert!(call.repeatable);
+            call.reads.iter().for_each(|&value| self.reload(value));
             let destroyed = Vec::from_iter(
                 call.changes.iter().copied().filter(|&old| self.ledger.may_destroy(old)),
             );
@@ -124,9 +149,10 @@ impl Machine {
             self.ledger.repeated(id, &destroyed);
             self.repeats += 1;
         }
+        targets.iter().for_each(|&value| self.reload(value));
     }
 
-    fn step(mut self, program: &[Instruction]) -> (Course, u64, usize) {
+    fn step(mut self, program: &[Instruction]) -> Self {
         let saved = self.forward(program);
         self.ledger.end_forward();
         for value in saved.into_iter().rev() {
@@ -144,46 +170,59 @@ impl Machine {
             self.ledger.let_go(value, Keeper::Autograd);
         }
         self.collect();
-        assert!(self.memory.is_empty() && self.ledger.resident_bytes() == 0);
-        (self.ledger.course().clone(), self.peak, self.repeats)
+        assert!(self.memory.is_empty() && self.far.is_empty() && self.ledger.resident_bytes() == 0);
+        self
     }
+}
+
+/// For every other seed, a far place whose link takes about as long as a call.
+fn far_place(seed: u64, rng: &mut fastrand::Rng) -> Option<FarSpec> {
+    let capacity = (rng.u8(..4) == 0).then(|| rng.u64(..200_000));
+    let link_cost_per_mib = rng.u64(..2 * FarSpec::MIB);
+    (seed % 2 == 1).then_some(FarSpec { capacity, link_cost_per_mib, ..FarSpec::default() })
 }
 
 #[test]
 fn the_online_rule_keeps_any_limit_that_its_course_says_it_can() {
-    for seed in 0..300 {
+    let mut reloads = 0;
+    for seed in 0..600 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let program = program(&mut rng);
-        let (course, _, repeats) = Machine::new(u64::MAX).step(&program);
-        assert_eq!(repeats, 0);
-        let needs = course.needs();
+        let (program, far) = (program(&mut rng), far_place(seed, &mut rng));
+        let roomy = Machine::new(u64::MAX, far).step(&program);
+        assert_eq!((roomy.repeats, roomy.reloads), (0, 0));
+        let needs = roomy.ledger.course().needs();
         let limit = rng.u64(needs.online..=needs.online.max(needs.plain));
-        let (again, peak, _) = Machine::new(limit).step(&program);
-        assert!(peak <= limit, "seed {seed}: {peak} in {limit}");
-        assert_eq!(again.identity(), course.identity());
+        let tight = Machine::new(limit, far).step(&program);
+        assert!(tight.peak <= limit, "seed {seed}: {} in {limit}", tight.peak);
+        assert_eq!(tight.ledger.course().identity(), roomy.ledger.course().identity());
+        reloads += tight.reloads;
     }
+    assert!(reloads > 100);
 }
 
 #[test]
 fn a_step_that_follows_a_guide_holds_no_more_than_the_checker_says() {
-    let mut repeated = 0;
-    for seed in 0..100 {
+    let (mut repeats, mut reloads) = (0, 0);
+    for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let program = program(&mut rng);
-        let course = Arc::new(Machine::new(u64::MAX).step(&program).0);
-        let lowered = Lowered::new(course, 0).unwrap();
+        let (program, far) = (program(&mut rng), far_place(seed, &mut rng));
+        let course = Arc::new(Machine::new(u64::MAX, None).step(&program).ledger.course().clone());
+        let lowered = Lowered::new(course, 0, far).unwrap();
         let limits = Limits { effort: 0.01, ..Limits::default() };
         let options = Options::new(Goal::LeastPeak).with_limits(limits);
-        let guide = lowered.guide(&lowwater::plan(lowered.graph(), &options).unwrap().schedule);
-        let proof = check::replay(lowered.graph(), &lowered.schedule(&guide)).unwrap();
+        let found = lowwater::plan(lowered.graph(), &options).unwrap();
+        let schedule = lowered.schedule(&lowered.guide(&found.schedule, &[]));
+        let budget = found.plan.peak_bytes * rng.u64(2..5) / 2;
+        let transfers = transfers_for(lowered.graph(), &schedule, budget);
+        let proof = check::replay_with(lowered.graph(), &schedule, &transfers).unwrap();
 
         // With no limit, only the guide can keep the peak down.
-        let mut machine = Machine::new(u64::MAX);
-        machine.ledger.follow(vec![Arc::new(guide)], false);
-        let (_, peak, repeats) = machine.step(&program);
-        assert!(peak <= proof.peak_bytes, "seed {seed}: {peak} for {}", proof.peak_bytes);
-        assert!(repeats <= proof.repeats);
-        repeated += repeats;
+        let mut machine = Machine::new(u64::MAX, far.map(|far| FarSpec { capacity: None, ..far }));
+        machine.ledger.follow(vec![Arc::new(lowered.guide(&schedule, &transfers))], false);
+        let machine = machine.step(&program);
+        assert!(machine.peak <= proof.peak_bytes, "seed {seed}: {} for {proof:?}", machine.peak);
+        assert!(machine.repeats <= proof.repeats, "seed {seed}");
+        (repeats, reloads) = (repeats + machine.repeats, reloads + machine.reloads);
     }
-    assert!(repeated > 0);
+    assert!(repeats > 100 && reloads > 100);
 }

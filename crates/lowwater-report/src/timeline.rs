@@ -2,6 +2,7 @@
 
 use lowwater::check::held_bytes;
 use lowwater::graph::{Graph, OpId};
+use lowwater::plan::Transfer;
 use serde::Serialize;
 
 use crate::Rank;
@@ -19,7 +20,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    pub fn new(rank: &Rank, schedule: &[OpId]) -> Self {
+    pub fn new(rank: &Rank, schedule: &[OpId], transfers: &[Transfer]) -> Self {
         let (graph, unplanned) = (rank.graph, rank.unplanned);
         let mut has_run = vec![false; graph.ops().len()];
         let is_first: Vec<_> =
@@ -28,7 +29,7 @@ impl Timeline {
         let work = |graph: &Graph, op: OpId| graph.ops()[op].cost + 1;
         let plain = unplanned.plain_order();
         let before: Vec<_> =
-            plain.iter().map(|&op| work(unplanned, op)).zip(held_bytes(unplanned, plain)).collect();
+            plain.iter().map(|&op| work(unplanned, op)).zip(held_bytes(unplanned, plain, &[])).collect();
         let new_work: Vec<_> = (schedule.iter().zip(&is_first))
             .map(|(&op, &is_first)| if is_first { work(graph, op) } else { 0 })
             .collect();
@@ -47,7 +48,7 @@ impl Timeline {
         held_before.extend(stretch(&before[plain_step..], &new_work[step..]));
         Self {
             steps: schedule.iter().map(|op| op.index()).collect(),
-            held: held_bytes(graph, schedule).into_iter().map(Exact).collect(),
+            held: held_bytes(graph, schedule, transfers).into_iter().map(Exact).collect(),
             held_before,
             backward_step: halves.map(|(step, _)| step),
         }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use lowwater::arena::{Lifetime, lifetimes};
-use lowwater::check::{CheckError, Proof, check, replay};
+use lowwater::check::{CheckError, Proof, check, replay, resolve_transfers};
 use lowwater::graph::OpId;
-use lowwater::plan::SegmentPlan;
+use lowwater::plan::{Direction, SegmentPlan, Transfer};
 use lowwater::size::show_at_least;
 use serde::Serialize;
 
@@ -25,7 +25,14 @@ pub struct View<'a> {
     copies: Vec<TensorCopy<'a>>,
     pools: Vec<Pool<'a>>,
     segments: Vec<Segment<'a>>,
+    offloads: Vec<Offload<'a>>,
+    /// A sentence on what crosses the link.
+    traffic: Option<String>,
 }
+
+/// A tensor's name and bytes, its writer, and the steps that its offload starts and ends before.
+#[derive(PartialEq, Serialize)]
+struct Offload<'a>(&'a str, Exact, Option<usize>, usize, usize);
 
 #[derive(PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -47,9 +54,10 @@ struct Answer {
 struct Operator<'a>(&'a str, &'a str, &'a str, Exact);
 
 /// Its name (a workspace has none), its bytes, those of them that its first step shares with dying
-/// inputs, its first and last step (-1 is before the first), and its pool and offset.
+/// inputs, its first and last step (-1 is before the first), its pool and offset, and whether a
+/// reload makes it.
 #[derive(PartialEq, Serialize)]
-struct TensorCopy<'a>(Option<&'a str>, Exact, Exact, i64, i64, Option<(usize, Exact)>);
+struct TensorCopy<'a>(Option<&'a str>, Exact, Exact, i64, i64, Option<(usize, Exact)>, bool);
 
 #[derive(PartialEq, Serialize)]
 struct Pool<'a> {
@@ -68,6 +76,11 @@ impl<'a> View<'a> {
     pub fn new(rank: &'a Rank, schedule: &[OpId]) -> Result<Self, CheckError> {
         let graph = rank.graph;
         let proof = check(graph, rank.plan)?;
+        let transfers = resolve_transfers(graph, rank.plan)?;
+        let offloads = transfers.iter().filter(|it| it.direction == Direction::Offload).map(|it| {
+            let (spec, writer) = (graph.tensor_spec(it.tensor), graph.tensors()[it.tensor].writer);
+            Offload(&spec.name, Exact(spec.bytes), writer.map(OpId::index), it.start, it.wait)
+        });
         let (paths, separator) = modules::paths(graph);
         let ops = graph.spec().ops.iter().zip(graph.ops()).zip(paths);
         let pools = graph.pools().iter().filter_map(|pool| {
@@ -81,11 +94,13 @@ impl<'a> View<'a> {
                 .map(|((spec, op), path)| Operator(&spec.name, &spec.kind, path, Exact(op.cost)))
                 .collect(),
             separator,
-            timeline: Timeline::new(rank, schedule),
+            timeline: Timeline::new(rank, schedule, &transfers),
             peak_step: proof.peak_step,
-            copies: copies(rank, schedule, &pools),
+            copies: copies(rank, schedule, &transfers, &pools),
             pools,
             segments: segments(rank),
+            offloads: offloads.collect(),
+            traffic: proof.traffic.map(|traffic| traffic.to_string()),
         })
     }
 }
@@ -112,19 +127,19 @@ fn answer(rank: &Rank, proof: &Proof) -> Result<Answer, CheckError> {
     })
 }
 
-fn copies<'a>(rank: &Rank<'a>, schedule: &[OpId], pools: &[Pool]) -> Vec<TensorCopy<'a>> {
+fn copies<'a>(rank: &Rank<'a>, schedule: &[OpId], transfers: &[Transfer], pools: &[Pool]) -> Vec<TensorCopy<'a>> {
     let pools: HashMap<_, _> = pools.iter().map(|pool| pool.name).zip(0..).collect();
     let places: HashMap<_, _> = (rank.plan.placements.iter().flatten())
         .map(|it| ((it.tensor.as_deref(), it.step), (pools[it.pool.as_str()], Exact(it.offset))))
         .collect();
-    let copy = |Lifetime { tensor, bytes, first, last, shares }| {
+    let copy = |Lifetime { tensor, bytes, first, last, is_reloaded, shares }| {
         let name = tensor.map(|id| rank.graph.tensor_spec(id).name.as_str());
         let shared = shares.iter().map(|(_, share)| share.bytes).sum::<u64>().min(bytes);
         let place = places.get(&(name, first)).copied();
         let [first, last] = [first, last].map(|step| step.map_or(-1, |step| step as i64));
-        TensorCopy(name, Exact(bytes), Exact(shared), first, last, place)
+        TensorCopy(name, Exact(bytes), Exact(shared), first, last, place, is_reloaded)
     };
-    lifetimes(rank.graph, schedule).into_iter().map(copy).collect()
+    lifetimes(rank.graph, schedule, transfers).into_iter().map(copy).collect()
 }
 
 fn segments<'a>(rank: &'a Rank) -> Vec<Segment<'a>> {

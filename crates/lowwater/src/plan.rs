@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, OpId};
+use crate::graph::{Graph, OpId, TensorId};
 
 /// What each rank of a job runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub struct Plan {
 pub struct RankPlan {
     /// Operator names in the order they run. A name that comes again is a recomputation.
     pub schedule: Vec<String>,
+    /// What is offloaded and reloaded, and when. A plan that has any has no placements.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub transfers: Vec<Transfer<String>>,
     /// Pairs of collectives, earlier then later, that the graph alone leaves unordered.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub edges: Vec<[String; 2]>,
@@ -43,6 +46,40 @@ pub struct RankPlan {
     /// [`separate`](crate::segment::separate) makes with these.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub segments: Vec<SegmentPlan>,
+}
+
+/// A copy over the link. Both of its buffers are held from its start until its wait.
+///
+/// Before each step, offloads start, offloads are waited for, reloads start, and reloads are waited
+/// for, in that order. Those of one kind go in the order that the plan lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Transfer<T = TensorId> {
+    /// What it copies.
+    pub tensor: T,
+    /// Which way.
+    pub direction: Direction,
+    /// The step that it starts before, counted from 0.
+    pub start: usize,
+    /// The step that it is waited for before.
+    pub wait: usize,
+}
+
+/// The way that a transfer goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Direction {
+    /// To the far place.
+    Offload,
+    /// Back from it, as a new copy.
+    Reload,
+}
+
+impl<T> Transfer<T> {
+    /// The same transfer, with its tensor given another way.
+    pub fn of<U>(&self, tensor: U) -> Transfer<U> {
+        Transfer { tensor, direction: self.direction, start: self.start, wait: self.wait }
+    }
 }
 
 /// Operators that one back end runs as a whole.
@@ -84,5 +121,11 @@ impl RankPlan {
     pub fn new(graph: &Graph, schedule: &[OpId], peak_bytes: u64) -> Self {
         let schedule = schedule.iter().map(|&op| graph.op_spec(op).name.clone()).collect();
         Self { schedule, peak_bytes, ..Self::default() }
+    }
+
+    /// The same plan, which makes `transfers`.
+    pub fn with_transfers(self, graph: &Graph, transfers: &[Transfer]) -> Self {
+        let named = transfers.iter().map(|it| it.of(graph.tensor_spec(it.tensor).name.clone()));
+        Self { transfers: named.collect(), ..self }
     }
 }

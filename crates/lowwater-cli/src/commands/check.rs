@@ -96,4 +96,5 @@ fn summarise(answer: &mut Answer, rank: &RankPlan, proof: &Proof) {
     answer.row("repeats", proof.repeats);
     answer.row("added cost", percent(proof.added_cost));
     answer.row("added FLOPs", percent(proof.added_flops));
+    proof.traffic.inspect(|traffic| answer.row("offloaded", traffic));
 }

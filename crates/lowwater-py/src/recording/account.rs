@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::state::Shared;
+use super::storages::{address, length};
 
 /// What becomes of an allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -172,6 +173,35 @@ impl Counters {
     }
 }
 
+/// Calls `function`, whose allocations are no step's.
+#[pyfunction]
+pub fn uncounted<'py>(function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let account = CURRENT.take();
+    let result = function.call0();
+    CURRENT.set(account);
+    result
+}
+
+/// From now on a storage on the CPU counts for this thread's step, which makes room for it.
+#[pyfunction]
+pub fn count(storage: &Bound<PyAny>) -> PyResult<()> {
+    let (address, bytes) = (address(storage)?, length(storage)? as u64);
+    if let Some(account) = current()
+        && !BLOCKS.lock().contains_key(&address)
+        && account.admit(bytes) == Verdict::Count
+    {
+        account.charge(address, bytes);
+    }
+    Ok(())
+}
+
+/// From now on it counts for no step.
+#[pyfunction]
+pub fn uncount(storage: &Bound<PyAny>) -> PyResult<()> {
+    discharge(address(storage)?);
+    Ok(())
+}
+
 /// Counts what torch allocates on the CPU for one step.
 #[pyclass(frozen, module = "lowwater._core")]
 pub struct Account(pub Arc<Counters>);
@@ -205,13 +235,6 @@ impl Account {
         BLOCKS.lock().retain(|_, (_, owner)| !Arc::ptr_eq(owner, &self.0));
         for counter in [&self.0.live, &self.0.peak, &self.0.total, &self.0.others_peak] {
             counter.store(0, Relaxed);
-        }
-    }
-
-    /// Counts a block that was allocated before the account was entered.
-    fn adopt(&self, address: usize, bytes: u64) {
-        if !BLOCKS.lock().contains_key(&address) && self.0.admit(bytes) == Verdict::Count {
-            self.0.charge(address, bytes);
         }
     }
 

@@ -257,6 +257,7 @@ impl<'py> Dispatched<'_, 'py> {
             work,
             workspace: peak - ran.before,
             repeatable: !is_unrepeatable,
+            is_load: operator.is_load,
         };
         let others = Others { before: ran.before, peak };
         state.ledger.record(Made { call, operator: self.key(), bytes, others });
@@ -304,7 +305,9 @@ impl<'py> Dispatched<'_, 'py> {
     fn work(&self, state: &State, ran: &Ran, moved: u64, written: &[&Stored]) -> PyResult<Work> {
         let (rates, (flops, backward_flops)) = (&state.rates, ran.flops);
         let mut cost = rates.launch;
-        if !self.operator.leaves_unwritten {
+        if self.operator.is_load {
+            cost += moved * rates.load;
+        } else if !self.operator.leaves_unwritten {
             let item = || written[0].tensor.getattr("itemsize")?.extract::<u64>();
             let is_wide = flops > 0 && rates.wide_flop > 1 && item()? >= 4;
             cost += flops * if is_wide { rates.wide_flop } else { 1 };

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use lowwater::check::replay_with;
 use lowwater::graph::OpId;
 use lowwater_record as record;
 use pyo3::prelude::*;
 
 use crate::bad_input;
-use crate::planning::{Graph, op_ids};
+use crate::planning::{Graph, TransferRow, op_ids, transfer};
 
 /// Bytes that tell, with no search, how a course stands to a budget.
 #[pyclass(frozen, get_all, module = "lowwater._core")]
@@ -45,6 +46,12 @@ impl Course {
         self.0.flops()
     }
 
+    /// Of all its values.
+    #[getter]
+    fn bytes(&self) -> u64 {
+        self.0.bytes()
+    }
+
     fn needs(&self) -> Needs {
         self.0.needs().into()
     }
@@ -65,9 +72,10 @@ impl Course {
         Self(Arc::new(record::Course::clone(&self.0).covering(&other.0)))
     }
 
-    /// As a graph, with `reserve` more bytes at each moment.
-    fn lower(&self, reserve: u64) -> PyResult<Lowered> {
-        record::Lowered::new(self.0.clone(), reserve).map(Lowered).map_err(bad_input)
+    /// As a graph, with `reserve` more bytes at each moment. `far` is as in a graph file.
+    fn lower(&self, reserve: u64, far: &Bound<PyAny>) -> PyResult<Lowered> {
+        let far = pythonize::depythonize(far).map_err(bad_input)?;
+        record::Lowered::new(self.0.clone(), reserve, far).map(Lowered).map_err(bad_input)
     }
 
     /// As a graph whose forward has nothing but its calls.
@@ -101,8 +109,12 @@ impl Lowered {
         self.0.schedule(&guide.0).into_iter().map(OpId::index).collect()
     }
 
-    fn guide(&self, schedule: Vec<i64>) -> PyResult<Guide> {
-        Ok(Guide(Arc::new(self.0.guide(&op_ids(self.0.graph(), &schedule)?))))
+    #[pyo3(signature = (schedule, transfers=Vec::new()))]
+    fn guide(&self, schedule: Vec<i64>, transfers: Vec<TransferRow>) -> PyResult<Guide> {
+        let (graph, transfers) = (self.0.graph(), Vec::from_iter(transfers.iter().map(transfer)));
+        let schedule = op_ids(graph, &schedule)?;
+        replay_with(graph, &schedule, &transfers).map_err(bad_input)?;
+        Ok(Guide(Arc::new(self.0.guide(&schedule, &transfers))))
     }
 
     fn describe(&self, op: i64) -> PyResult<String> {

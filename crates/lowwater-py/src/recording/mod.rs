@@ -18,11 +18,13 @@ mod sources;
 mod state;
 mod storages;
 mod torch;
+mod transfers;
 
-pub use account::Account;
+pub use account::{Account, count, uncount, uncounted};
 pub use allocator::count_allocations;
 pub use courses::{Course, Guide, Lowered, Needs};
 pub use operators::Sightings;
 pub use recorder::Recorder;
 pub use saving::{Saved, unpack};
+pub use storages::{address, length};
 pub use torch::{call_untraced, connect_torch};

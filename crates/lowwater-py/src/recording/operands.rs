@@ -102,10 +102,11 @@ impl<'py> Operands<'py> {
             *total += bytes;
             return Ok(Argument::Tensor(value, window));
         }
+        state.await_offload(py, value);
         let is_root = state.ledger.is_root(value);
         let is_copied = match is_root {
-            true => state.is_worth_copying(value, length(&stored.storage)?),
-            false => state.ledger.plan_keeps(value),
+            true if !state.ledger.is_far(value) => state.is_worth_copying(value, length(&stored.storage)?),
+            _ => state.ledger.plan_keeps(value),
         };
         self.is_unrepeatable |= is_root;
         self.to_copy.extend(is_copied.then_some(value));

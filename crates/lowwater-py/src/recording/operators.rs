@@ -23,6 +23,7 @@ pub struct Operator {
     pub is_higher_order: bool,
     pub is_ignored: bool,
     pub is_repeatable: bool,
+    pub is_load: bool,
     pub is_random: bool,
     pub leaves_unwritten: bool,
     pub is_staged: bool,

@@ -17,6 +17,7 @@ use super::saving::Saved;
 use super::sources::LITERAL_BYTES;
 use super::state::{Rates, Shared};
 use super::torch::{torch, untraced};
+use crate::bad_input;
 
 /// Records kernel calls, and keeps what they make within a limit.
 ///
@@ -219,6 +220,15 @@ impl Recorder {
         (state.device, state.gauge, state.rates) = (device, Some(gauge), rates);
     }
 
+    /// Lets values be offloaded to `place`. `far` is as in a graph file.
+    fn set_place(&self, py: Python, place: Py<PyAny>, far: &Bound<PyAny>) -> PyResult<()> {
+        let far = pythonize::depythonize(far).map_err(bad_input)?;
+        let mut state = self.shared.lock(py);
+        state.ledger.set_far(far);
+        state.place = Some(place);
+        Ok(())
+    }
+
     /// With a gauge and no guide, this much room is made before each unpacking.
     fn set_backward_bytes(&self, py: Python, bytes: u64) {
         self.shared.lock(py).backward_bytes = bytes;
@@ -226,9 +236,10 @@ impl Recorder {
 
     /// Follows the first of `guides` that agrees with the step.
     #[pyo3(signature = (guides, ignores_sizes=false))]
-    fn follow(&self, py: Python, guides: Vec<PyRef<Guide>>, ignores_sizes: bool) {
-        let guides = guides.iter().map(|guide| guide.0.clone()).collect();
-        self.shared.lock(py).ledger.follow(guides, ignores_sizes);
+    fn follow(&self, py: Python, guides: Vec<PyRef<Guide>>, ignores_sizes: bool) -> PyResult<()> {
+        let mut state = self.shared.lock(py);
+        state.ledger.follow(guides.iter().map(|guide| guide.0.clone()).collect(), ignores_sizes);
+        self.shared.busy(|| state.collect(py))
     }
 
     /// Makes now, and not at the first unpacking, what a guide that was just taken up would have kept.

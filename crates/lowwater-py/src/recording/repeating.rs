@@ -12,6 +12,7 @@ use super::sources::copy_bytes;
 use super::state::{Shared, State};
 use super::storages::length;
 use super::torch::{torch, untraced};
+use super::transfers::{reload, reload_ahead};
 
 /// The step asks for something saved. Runs the repeats that are due, and has the handle's value
 /// resident and in use.
@@ -27,7 +28,8 @@ pub fn restore(py: Python, shared: &Shared, handle: Option<usize>) -> PyResult<(
     value.inspect(|&value| shared.lock(py).ledger.pin(value));
     let outcome =
         planned.and_then(|()| value.map_or(Ok(()), |v| demand(py, shared, v, &mut guard)));
-    let closed = guard.map(|guard| untraced(&guard.getattr(intern!(py, "close"))?, ()));
+    let outcome = outcome.and_then(|()| reload_ahead(py, shared));
+    let closed = close(guard);
 
     let mut state = shared.lock(py);
     let given = value.filter(|&value| state.ledger.is_resident(value));
@@ -35,7 +37,7 @@ pub fn restore(py: Python, shared: &Shared, handle: Option<usize>) -> PyResult<(
     value.inspect(|&value| state.ledger.unpin(value));
     state.collect(py)?;
     outcome?;
-    closed.transpose()?;
+    closed?;
     if let Some(value) = value.filter(|_| given.is_none()) {
         return Err(state.lost(value));
     }
@@ -54,13 +56,17 @@ pub fn catch_up(py: Python, shared: &Shared) -> PyResult<()> {
     }
     let mut guard = None;
     let outcome = make_planned(py, shared, &mut guard);
-    guard.map(|guard| untraced(&guard.getattr(intern!(py, "close"))?, ())).transpose()?;
+    close(guard)?;
     shared.lock(py).account.take_others_peak();
     outcome
 }
 
 /// It keeps autocast and the like away, from the first repeat on.
 type Guard<'py> = Option<Bound<'py, PyAny>>;
+
+fn close(guard: Guard) -> PyResult<()> {
+    guard.map_or(Ok(()), |it| untraced(&it.getattr(intern!(it.py(), "close"))?, ()).map(drop))
+}
 
 fn make_planned<'py>(py: Python<'py>, shared: &Shared, guard: &mut Guard<'py>) -> PyResult<()> {
     loop {
@@ -86,30 +92,21 @@ fn demand<'py>(
     }
     drop(state);
     match (is_resident, is_rehearsing) {
-        (true, _) => Ok(()),
-        (false, true) => stand_in_for(py, shared, value),
-        (false, false) => make(py, shared, &[value], guard),
+        (true, _) => {}
+        (false, true) => stand_in_for(py, shared, value)?,
+        (false, false) => make(py, shared, &[value], guard)?,
     }
+    shared.lock(py).await_reload(py, value)
 }
 
 /// A rehearsal needs a value's size and not its contents.
 fn stand_in_for(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
-    let mut state = shared.lock(py);
-    if state.gauge.is_some() {
-        let bytes = state.ledger.bytes(value);
-        state.evict_for(py, bytes)?;
-    }
-    let slot = &state.slots[value];
-    let (bytes, device) = (slot.length, state.device.as_ref().filter(|_| !slot.is_on_host));
-    let device = device.map(|device| device.clone_ref(py));
-    drop(state);
+    let (bytes, device) = shared.lock(py).prepare_storage(py, value)?;
     let zeros = untraced(torch(py)?.zero_bytes.bind(py), (bytes, device))?;
     let mut state = shared.lock(py);
-    state.install(value, &zeros, false)?;
+    state.put_on(value, &zeros)?;
     state.slots[value].is_stand_in = true;
-    state.ledger.supply(value);
-    state.account.assume(state.ledger.bytes(value), 0);
-    state.collect(py)
+    state.supply(py, value)
 }
 
 fn make<'py>(
@@ -132,12 +129,15 @@ fn make<'py>(
     let mut state = shared.lock(py);
     calls.for_each(|call| state.ledger.abandon(call));
     state.collect(py)?;
-    outcome
+    drop(state);
+    outcome.and_then(|()| targets.iter().try_for_each(|&value| reload(py, shared, value)))
 }
 
 fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
+    let call = shared.lock(py).ledger.call(id).clone();
+    call.reads.iter().try_for_each(|&value| reload(py, shared, value))?;
     let mut state = shared.lock(py);
-    let call = state.ledger.call(id).clone();
+    call.reads.iter().try_for_each(|&value| state.await_reload(py, value))?;
     let recipe = state.recipe(id)?;
     if state.gauge.is_some() {
         let results: u64 = call.writes.iter().map(|&value| state.ledger.bytes(value)).sum();
@@ -146,6 +146,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
     let (mut destroyed, mut to_copy) = (Vec::new(), Vec::new());
     for &old in &call.changes {
         let bytes = state.bytes_to_copy(py, old)?.ok_or_else(|| state.lost(old))?;
+        state.await_offload(py, old);
         destroyed.extend(state.ledger.may_destroy(old).then_some(old));
         to_copy.push(bytes);
     }
@@ -219,6 +220,10 @@ impl State {
             operands.retain(|&value| self.ledger.is_resident(value));
             let mut spoilt = Vec::new();
             for value in operands {
+                if let Err(error) = self.await_reload(py, value) {
+                    chain.into_iter().for_each(|call| self.ledger.abandon(call));
+                    return Err(error);
+                }
                 spoilt.extend(self.is_spoilt(py, value)?.then_some(value));
             }
             if spoilt.is_empty() {

@@ -237,7 +237,9 @@ impl State {
     pub fn is_spoilt(&mut self, py: Python, value: ValueId) -> PyResult<bool> {
         let is_suspect = self.is_suspect();
         let slot = &mut self.slots[value];
-        let Some(source) = &mut slot.source else { return slot.has_changed(py, is_suspect) };
+        let Some(source) = &mut slot.source else {
+            return Ok(!slot.is_stand_in && slot.has_changed(py, is_suspect)?);
+        };
         if source.is_copy {
             return Ok(false);
         }

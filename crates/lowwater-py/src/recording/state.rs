@@ -26,6 +26,7 @@ pub struct Rates {
     pub draw: u64,
     pub launch: u64,
     pub wide_flop: u64,
+    pub load: u64,
 }
 
 /// How many bytes the step may hold.
@@ -53,6 +54,10 @@ pub struct State {
     pub device: Option<Py<PyAny>>,
     /// Reads that device's allocator.
     pub gauge: Option<Py<PyAny>>,
+    /// Where values are offloaded to.
+    pub place: Option<Py<PyAny>>,
+    /// A transfer has failed where nothing could be raised.
+    pub failure: Option<PyErr>,
     /// With a gauge and no guide, the room to make before each unpacking.
     pub backward_bytes: u64,
     pub slots: IndexVec<ValueId, Slot>,
@@ -110,6 +115,8 @@ impl Shared {
             rates,
             device: None,
             gauge: None,
+            place: None,
+            failure: None,
             backward_bytes: 0,
             slots: IndexVec::new(),
             recipes: IndexVec::new(),
@@ -303,6 +310,9 @@ impl State {
 
     /// Ends the latest moment, and returns the other bytes with which the next begins.
     pub fn end_moment(&mut self, py: Python, polls_all: bool) -> PyResult<u64> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
         if polls_all {
             self.read_gauge(py)?;
         } else if self.gauge.is_some() {

@@ -4,13 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lowwater_record::{Call, Fingerprint, Made, Origin, Others, ValueId};
+use lowwater_record::{Call, Chores, Fingerprint, Made, Origin, Others, ValueId};
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::sources::{LITERAL_BYTES, Source};
 use super::state::State;
 use super::torch::{torch, untraced};
+use super::transfers::Far;
 
 /// At each call this many of the youngest values in use are looked at, and a few of the rest.
 const YOUNG: usize = 32;
@@ -33,6 +34,7 @@ pub struct Slot {
     /// It holds zeros for a rehearsal.
     pub is_stand_in: bool,
     pub source: Option<Box<Source>>,
+    pub far: Option<Far>,
 }
 
 /// A tensor that lies on one storage in a way that a window describes.
@@ -142,14 +144,36 @@ impl State {
         storage: &Bound<PyAny>,
         is_thorough: bool,
     ) -> PyResult<()> {
-        let py = storage.py();
+        self.put_on(value, storage)?;
+        self.slots[value].print = self.slots[value].fingerprint(storage.py(), is_thorough)?;
+        Ok(())
+    }
+
+    /// The same, for a storage that is yet to be filled with what the value held.
+    pub fn put_on(&mut self, value: ValueId, storage: &Bound<PyAny>) -> PyResult<()> {
         let slot = &mut self.slots[value];
-        slot.id = Some(storage.getattr(intern!(py, "_cdata"))?.unbind());
+        slot.id = Some(storage.getattr(intern!(storage.py(), "_cdata"))?.unbind());
         slot.storage = Some(storage.clone().unbind());
         slot.length = length(storage)?;
-        slot.print = slot.fingerprint(py, is_thorough)?;
         self.by_storage.entry(storage.as_ptr() as usize).or_default().push(value);
         Ok(())
+    }
+
+    /// Makes room for a new storage of `value`, and returns its bytes and its device.
+    pub fn prepare_storage(&mut self, py: Python, value: ValueId) -> PyResult<(usize, Option<Py<PyAny>>)> {
+        if self.gauge.is_some() {
+            self.evict_for(py, self.ledger.bytes(value))?;
+        }
+        let slot = &self.slots[value];
+        let device = self.device.as_ref().filter(|_| !slot.is_on_host);
+        Ok((slot.length, device.map(|device| device.clone_ref(py))))
+    }
+
+    /// `value` is on that storage.
+    pub fn supply(&mut self, py: Python, value: ValueId) -> PyResult<()> {
+        self.ledger.supply(value);
+        self.account.assume(self.ledger.bytes(value), 0);
+        self.collect(py)
     }
 
     /// Takes `value` off its storage.
@@ -182,7 +206,7 @@ impl State {
     pub fn verified(&mut self, py: Python, value: ValueId) -> PyResult<ValueId> {
         self.ledger.hold(value);
         let slot = &self.slots[value];
-        let Some(storage) = slot.storage.as_ref().map(|it| it.bind(py).clone()) else {
+        let Some(storage) = slot.storage.as_ref().filter(|_| !slot.is_stand_in).map(|it| it.bind(py).clone()) else {
             return Ok(value);
         };
         if slot.print.is_thorough() && is_exposed(&storage)? {
@@ -209,6 +233,7 @@ impl State {
         let bytes = if is_counted { length(storage)? as u64 } else { 0 };
         let others = self.account.others().saturating_sub(if old.is_some() { 0 } else { bytes });
         let origin = Arc::new(Origin { kind: "an unseen kernel".into(), ..Origin::default() });
+        old.inspect(|&old| self.ledger.forget_far(old));
         let changes = Vec::from_iter(old);
         let call = Call { origin, reads: changes.clone(), changes, ..Call::default() };
         let others = Others { before: others, peak: others };
@@ -240,7 +265,7 @@ impl State {
             self.install(old, copy, false)?;
             self.ledger.supply(old);
             self.ledger.release(old);
-        } else if self.ledger.is_root(old) {
+        } else if self.ledger.is_irreplaceable(old) {
             self.ledger.spoil(old);
         }
         Ok(())
@@ -280,6 +305,7 @@ impl State {
                 continue;
             }
             let is_needed_as_is = self.ledger.is_kept(value)
+                || self.ledger.is_far(value)
                 || self.ledger.is_root(value) && self.ledger.has_readers(value);
             if is_needed_as_is && !self.ledger.is_rehearsing() {
                 value = self.verified(py, value)?;
@@ -289,14 +315,24 @@ impl State {
         self.collect(py)
     }
 
-    /// Lets go of what the ledger has freed.
+    /// Carries out what the ledger has decided.
     pub fn collect(&mut self, py: Python) -> PyResult<()> {
-        let (values, calls) = self.ledger.take_garbage();
-        calls.into_iter().for_each(|call| self.recipes[call] = None);
-        for &value in &values {
-            if !self.ledger.is_resident(value) {
+        let Chores { sent, freed, forgotten, retired } = self.ledger.take_chores();
+        retired.into_iter().for_each(|call| self.recipes[call] = None);
+        for value in sent {
+            if self.ledger.is_far(value) {
+                self.start_offload(py, value);
+            }
+        }
+        for value in freed {
+            if !self.ledger.is_resident(value) && self.await_offload(py, value) {
+                // What it would have brought is not wanted, so neither is its failure.
+                let _ = self.await_reload(py, value);
                 self.vacate(py, value)?;
             }
+        }
+        for value in forgotten.into_iter().filter(|&value| !self.ledger.is_far(value)) {
+            self.slots[value].far = None;
         }
         self.account.set_values(self.ledger.resident_bytes());
         Ok(())

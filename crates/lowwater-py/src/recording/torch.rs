@@ -22,6 +22,7 @@ pub struct Torch {
     pub describe: Py<PyAny>,
     pub window: Py<PyAny>,
     pub copy_bytes: Py<PyAny>,
+    pub empty_bytes: Py<PyAny>,
     pub zero_bytes: Py<PyAny>,
     pub checksum: Py<PyAny>,
     pub as_recorded: Py<PyAny>,

@@ -15,6 +15,22 @@ const NEIGHBOURS: usize = 256;
 impl Ledger {
     /// Drops the value that is missed least. Returns whether there was one.
     pub fn evict(&mut self) -> bool {
+        let Some((victim, is_sent)) = self.victim() else { return false };
+        self.following.is_disturbed |= self.states[victim].is_planned;
+        self.evictions += 1;
+        if is_sent {
+            self.send(victim);
+        }
+        self.free(victim);
+        // The next to go can be on its way while the step works.
+        if let Some((next, true)) = is_sent.then(|| self.victim()).flatten() {
+            self.send(next);
+        }
+        true
+    }
+
+    /// Also says whether it is better reloaded than made again.
+    fn victim(&self) -> Option<(ValueId, bool)> {
         let free = self.resident.iter().copied().filter(|&value| self.can_drop(value));
         let (mut candidates, planned): (Vec<_>, Vec<_>) =
             free.partition(|&value| !self.states[value].is_planned);
@@ -25,11 +41,7 @@ impl Ledger {
         let sampled = candidates.into_iter().skip(self.evictions % step).step_by(step);
         let mut seen = FxHashSet::default();
         let scored = sampled.map(|value| (self.regret(value, &mut seen), value));
-        let Some((_, victim)) = scored.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
-        self.following.is_disturbed |= self.states[victim].is_planned;
-        self.evictions += 1;
-        self.free(victim);
-        true
+        scored.min_by(|a, b| a.0.0.total_cmp(&b.0.0)).map(|((_, is_sent), value)| (value, is_sent))
     }
 
     /// How many values it has dropped for want of room.
@@ -45,17 +57,22 @@ impl Ledger {
     /// Whether `value` could be dropped once its user is done, with only autograd to ask for it.
     pub fn can_spare(&self, value: ValueId) -> bool {
         let state = &self.states[value];
-        state.is_resident && state.pins + state.deferred == 0 && !self.is_root(value)
+        state.is_resident && state.pins + state.deferred == 0 && !self.is_irreplaceable(value)
     }
 
     pub(super) fn can_drop(&self, value: ValueId) -> bool {
         let state = &self.states[value];
-        state.hold.is_none() && state.pins == 0 && !self.is_root(value)
+        let can_return = !self.is_irreplaceable(value) || self.may_send(value);
+        state.hold.is_none() && state.pins == 0 && can_return
     }
 
-    fn regret(&self, value: ValueId, seen: &mut FxHashSet<ValueId>) -> f64 {
+    fn regret(&self, value: ValueId, seen: &mut FxHashSet<ValueId>) -> (f64, bool) {
         let distance = self.cursor.abs_diff(value.index()) + 1;
-        self.gap_cost(value, seen) as f64 / self.bytes(value) as f64 / distance as f64
+        let is_remade = !self.is_root(value) && !self.is_far(value);
+        let remaking = if is_remade { self.gap_cost(value, seen) } else { u64::MAX };
+        let transfer = self.transfer_cost(value).filter(|&cost| cost < remaking);
+        let regret = transfer.unwrap_or(remaking) as f64 / self.bytes(value) as f64;
+        (regret / distance as f64, transfer.is_some())
     }
 
     /// The cost of `value`, of the missing values that it needs, and of those that need it.
@@ -68,7 +85,7 @@ impl Ledger {
             cost += writer.work.cost * u64::from(is_upwards || next != value);
             let mut visit = |other: ValueId| {
                 let state = &self.states[other];
-                if !state.is_resident && state.is_wanted() && seen.insert(other) {
+                if !state.is_at_hand() && state.is_wanted() && seen.insert(other) {
                     pending.push((other, is_upwards));
                 }
             };

@@ -14,8 +14,8 @@ pub(super) struct Following {
     ignores_sizes: bool,
     /// The guide was taken up midway, and values that it would have kept may be missing.
     is_behind: bool,
-    /// The next of the repeats before the latest moment.
-    next_repeat: usize,
+    /// The next of the acts before the latest moment.
+    next_act: usize,
     /// Values that the plan is done with once the repeat under way has its operands.
     finishing: Vec<ValueId>,
     pub is_disturbed: bool,
@@ -44,7 +44,7 @@ impl Ledger {
             self.course.moments.last().is_some_and(|it| matches!(it.event, Event::Call(_)));
         self.is_following()
             && self.following.is_behind
-            && self.following.next_repeat == 0
+            && self.following.next_act == 0
             && is_call
     }
 
@@ -82,14 +82,27 @@ impl Ledger {
             values.iter().for_each(|&value| self.states[value].is_planned = is_planned);
         };
         for (cue, moment) in guide.cues.iter().zip(&guide.course.moments).take(moment) {
-            for repeat in &cue.repeats {
-                mark(&guide.course.calls[repeat.call].writes, true);
-                mark(&repeat.frees, false);
+            for act in &cue.acts {
+                mark(act.deed.writes(&guide.course), true);
+                mark(&act.frees, false);
             }
             if let Event::Call(call) = moment.event {
                 mark(&guide.course.calls[call].writes, true);
             }
             mark(&cue.frees, false);
+        }
+        self.resident.clone().into_iter().for_each(|value| self.send_if_planned(value));
+    }
+
+    pub(super) fn plan_reloads(&self, value: ValueId) -> bool {
+        let until = |guide: &Arc<Guide>| guide.reloaded_until.get(value).copied();
+        self.guide().and_then(until).is_some_and(|until| until >= self.now().max(1))
+    }
+
+    /// An offload starts as soon as its value exists.
+    pub(super) fn send_if_planned(&mut self, value: ValueId) {
+        if self.plan_reloads(value) {
+            self.send(value);
         }
     }
 
@@ -102,7 +115,10 @@ impl Ledger {
     pub(super) fn follow_call(&mut self, writes: &[ValueId]) {
         self.match_latest();
         if self.is_following() {
-            writes.iter().for_each(|&value| self.states[value].is_planned = true);
+            for &value in writes {
+                self.states[value].is_planned = true;
+                self.send_if_planned(value);
+            }
             self.finish_moment();
         }
     }
@@ -165,7 +181,7 @@ impl Ledger {
         let others = Others { before: others, peak: others };
         self.add_moment(Event::Unpack(value), others, mix(0, value), 0);
         self.match_latest();
-        self.following.next_repeat = 0;
+        self.following.next_act = 0;
         if let Some(value) = value {
             self.cursor = value.index();
         }
@@ -179,21 +195,21 @@ impl Ledger {
             let state = &ledger.states[value];
             state.is_planned && state.is_wanted() && !state.is_resident
         };
-        if self.following.is_behind && self.following.next_repeat == 0 {
-            self.following.next_repeat = usize::MAX;
+        if self.following.is_behind && self.following.next_act == 0 {
+            self.following.next_act = usize::MAX;
             return Some(self.states.indices().filter(|&value| is_missing(self, value)).collect());
         }
         if std::mem::take(&mut self.following.is_behind) {
-            (self.following.next_repeat, self.following.is_disturbed) = (0, false);
+            (self.following.next_act, self.following.is_disturbed) = (0, false);
             self.resident.clone().into_iter().for_each(|value| self.settle(value));
         }
-        let repeat = guide.cues[self.now() - 1].repeats.get(self.following.next_repeat)?;
-        self.following.next_repeat += 1;
-        let writes = &guide.course.calls[repeat.call].writes;
+        let act = guide.cues[self.now() - 1].acts.get(self.following.next_act)?;
+        self.following.next_act += 1;
+        let writes = act.deed.writes(&guide.course);
         for &value in writes {
-            self.states[value].is_planned = !repeat.frees.contains(&value);
+            self.states[value].is_planned = !act.frees.contains(&value);
         }
-        self.following.finishing = repeat.frees.clone();
+        self.following.finishing = act.frees.clone();
         Some(writes.iter().copied().filter(|&value| is_missing(self, value)).collect())
     }
 

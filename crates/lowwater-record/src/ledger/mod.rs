@@ -2,6 +2,7 @@
 
 mod eviction;
 mod following;
+mod offloading;
 mod remaking;
 mod roots;
 
@@ -9,6 +10,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash};
 
 use index_vec::IndexVec;
+use lowwater::graph::FarSpec;
 use rustc_hash::FxBuildHasher;
 
 use crate::course::{Call, CallId, Course, Event, Hold, Moment, Needs, Others, Value, ValueId};
@@ -35,9 +37,23 @@ pub struct Made {
     pub others: Others,
 }
 
+/// What the front end is to do about the ledger's decisions, in this order.
+#[derive(Default)]
+pub struct Chores {
+    /// Start to offload each that [is far](Ledger::is_far).
+    pub sent: Vec<ValueId>,
+    /// Let go of the storage of each that is not resident, once its transfer is over.
+    pub freed: Vec<ValueId>,
+    /// Let go of the far copy of each that is not far.
+    pub forgotten: Vec<ValueId>,
+    /// These will never be repeated.
+    pub retired: Vec<CallId>,
+}
+
 #[derive(Clone, Debug, Default)]
 struct State {
     is_resident: bool,
+    is_far: bool,
     /// The open hold, while the step's code has a tensor on it.
     hold: Option<usize>,
     saved: u32,
@@ -56,6 +72,10 @@ impl State {
         self.saved + self.deferred > 0
     }
 
+    fn is_at_hand(&self) -> bool {
+        self.is_resident || self.is_far
+    }
+
     fn is_wanted(&self) -> bool {
         self.is_kept() || self.hold.is_some() || self.readers + self.pins > 0
     }
@@ -63,7 +83,8 @@ impl State {
 
 /// Decides what a running step drops and repeats, and writes down its [`Course`].
 ///
-/// A *root* is a value that cannot be made again. It stays resident while anything wants it.
+/// A *root* is a value that cannot be made again. It stays resident, or far, while anything
+/// wants it.
 #[derive(Default)]
 pub struct Ledger {
     course: Course,
@@ -81,8 +102,10 @@ pub struct Ledger {
     cursor: usize,
     evictions: usize,
     following: Following,
-    freed: Vec<ValueId>,
-    retired: Vec<CallId>,
+    far: Option<FarSpec>,
+    far_values: BTreeSet<ValueId>,
+    far_bytes: u64,
+    chores: Chores,
 }
 
 impl Ledger {
@@ -151,9 +174,9 @@ impl Ledger {
         mix(self.course.moments.last().map_or(0, |moment| moment.structure), operator)
     }
 
-    /// The values whose storage is to be let go, and the calls that will never be repeated.
-    pub fn take_garbage(&mut self) -> (Vec<ValueId>, Vec<CallId>) {
-        (std::mem::take(&mut self.freed), std::mem::take(&mut self.retired))
+    /// What has been decided since the last call.
+    pub fn take_chores(&mut self) -> Chores {
+        std::mem::take(&mut self.chores)
     }
 
     /// What has happened so far.
@@ -289,7 +312,7 @@ impl Ledger {
     fn free(&mut self, value: ValueId) {
         if self.states[value].is_resident {
             self.change(value, |state| state.is_resident = false);
-            self.freed.push(value);
+            self.chores.freed.push(value);
         }
     }
 
@@ -304,6 +327,9 @@ impl Ledger {
             if !self.should_stay(value) {
                 self.free(value);
             }
+            if !self.states[value].is_wanted() {
+                self.forget_far(value);
+            }
             if let Some(call) = self.writer(value).filter(|&call| self.can_repeat[call])
                 && self.course.calls[call].writes.iter().all(|&v| !self.states[v].is_wanted())
             {
@@ -317,14 +343,14 @@ impl Ledger {
         let state = &self.states[value];
         state.hold.is_some()
             || state.pins > 0
-            || state.is_wanted() && (state.is_planned || self.is_root(value))
+            || state.is_wanted() && (state.is_planned || self.is_irreplaceable(value))
             || state.is_kept() && !self.plan_remakes(value)
     }
 
     /// `call` will never be repeated. Returns its operands, which are to be settled.
     fn retire(&mut self, call: CallId) -> Vec<ValueId> {
         self.can_repeat[call] = false;
-        self.retired.push(call);
+        self.chores.retired.push(call);
         let reads = self.course.calls[call].reads.clone();
         reads.iter().for_each(|&value| self.states[value].readers -= 1);
         reads

@@ -9,7 +9,8 @@ use crate::course::{CallId, ValueId};
 
 impl Ledger {
     /// The calls that make `targets` resident, in their recorded order. Those that need a root
-    /// which is gone, or one that is not `available`, are left out.
+    /// which is gone, or one that is not `available`, are left out. A far value needs no call, and
+    /// is to be reloaded when it is a target or an operand.
     ///
     /// What they read stays resident until [`repeated`](Self::repeated) or
     /// [`abandon`](Self::abandon). If that would take more than `room` bytes, some of it is dropped
@@ -23,7 +24,12 @@ impl Ledger {
         loop {
             let calls = self.feasible(self.ancestors(targets), &mut available);
             match self.in_the_way(&calls, room) {
-                Some(value) => self.free(value),
+                Some(value) => {
+                    if self.is_root(value) {
+                        self.send(value);
+                    }
+                    self.free(value);
+                }
                 None => {
                     for &call in &calls {
                         let reads = &self.course.calls[call].reads;
@@ -39,7 +45,7 @@ impl Ledger {
         let (mut calls, mut pending) = (BTreeSet::new(), targets.to_vec());
         while let Some(value) = pending.pop() {
             if let Some(call) = self.writer(value).filter(|&call| self.can_repeat[call])
-                && !self.is_resident(value)
+                && !self.states[value].is_at_hand()
                 && calls.insert(call)
             {
                 pending.extend(&self.call(call).reads);
@@ -57,6 +63,7 @@ impl Ledger {
         let feasible = calls.into_iter().filter(|&call| {
             let has = |&value: &ValueId| match self.is_resident(value) {
                 true => available(value),
+                false if self.is_far(value) => true,
                 false => self.writer(value).is_some_and(|writer| made.contains(&writer)),
             };
             self.call(call).reads.iter().all(has) && made.insert(call)
@@ -80,14 +87,16 @@ impl Ledger {
         };
         let mut live =
             self.fixed_bytes() + bytes(&mut last_reads.keys().filter(|&&v| self.is_resident(v)));
-        let mut peak = (0, 0);
+        let (mut peak, mut reloaded) = ((0, 0), FxHashSet::default());
         for (step, call) in calls.iter().map(|&call| self.call(call)).enumerate() {
             let ends = |value: &&ValueId| last_reads.get(*value) == Some(&step);
+            let is_away = |value: &&ValueId| self.is_far(**value) && !self.is_resident(**value);
+            live += bytes(&mut call.reads.iter().filter(is_away).filter(|&&v| reloaded.insert(v)));
             let written = bytes(&mut call.writes.iter());
             let reused = bytes(&mut call.changes.iter().filter(ends));
             peak = peak.max(((live + written + call.workspace).saturating_sub(reused), step));
             let stays =
-                |value: &&ValueId| last_reads.contains_key(*value) && !self.is_resident(**value);
+                |value: &&ValueId| last_reads.contains_key(*value) && !self.states[**value].is_at_hand();
             live += bytes(&mut call.writes.iter().filter(stays));
             live -= bytes(&mut call.reads.iter().filter(ends));
         }
@@ -105,7 +114,7 @@ impl Ledger {
     /// Whether the call about to be repeated may change its operand `value`, and not a copy.
     pub fn may_destroy(&self, value: ValueId) -> bool {
         let state = &self.states[value];
-        state.pins == 1 && state.hold.is_none() && !state.is_planned && !self.is_root(value)
+        state.pins == 1 && state.hold.is_none() && !state.is_planned && !self.is_irreplaceable(value)
     }
 
     /// `call` has run again, and has changed the operands in `destroyed`.
@@ -113,6 +122,7 @@ impl Ledger {
         destroyed.iter().for_each(|&value| self.change(value, |state| state.is_resident = false));
         for value in self.call(call).writes.clone() {
             self.change(value, |state| state.is_resident = true);
+            self.send_if_planned(value);
         }
         self.abandon(call);
         self.call(call).writes.clone().into_iter().for_each(|value| self.settle(value));
@@ -145,7 +155,7 @@ impl Ledger {
         self.settle(value);
     }
 
-    /// `value` is resident though no repeat made it: as a copy, or as a stand-in for a rehearsal.
+    /// `value` is resident though no repeat made it: as a copy, a reload, or a rehearsal's stand-in.
     pub fn supply(&mut self, value: ValueId) {
         self.change(value, |state| state.is_resident = true);
     }

@@ -50,7 +50,8 @@ impl Ledger {
     /// The contents of `value` are gone. If it is a root, nothing is made from it again: what is
     /// resident stays so, and what has been dropped is lost.
     pub fn spoil(&mut self, value: ValueId) {
-        let fallout = self.is_root(value).then(|| self.fallout(value, |state| state.is_resident));
+        self.forget_far(value);
+        let fallout = self.is_root(value).then(|| self.fallout(value, State::is_at_hand));
         self.end_hold(value);
         self.free(value);
         if let Some(Fallout { calls, frontier, strands_a_value }) = fallout {
@@ -107,12 +108,13 @@ impl Ledger {
             && state.readers > 0
             && !(state.is_planned || state.is_kept() || state.hold.is_some() || state.pins > 0)
             && self.bytes(value) > 0
-            && self.is_root(value)
+            && self.is_irreplaceable(value)
+            && !self.plan_reloads(value)
     }
 
     /// Gives up making anything from `value`, unless that loses something. Returns what to settle.
     pub(super) fn strand(&mut self, value: ValueId) -> Vec<ValueId> {
-        let fallout = self.fallout(value, |state| state.is_resident);
+        let fallout = self.fallout(value, State::is_at_hand);
         let calls = fallout.calls.into_iter().filter(|_| !fallout.strands_a_value);
         calls.flat_map(|call| self.retire(call)).collect()
     }

@@ -41,6 +41,7 @@ function stepSections(view) {
     timeline.node,
     live,
     view.hasRepeats && recomputedSection(view),
+    view.offloads.length && offloadedSection(view),
     data.curve.length && curveSection(data.curve, answers),
     view.pools.length && arenaSection(view),
     view.segments.length && segmentsSection(view),

@@ -20,16 +20,20 @@ function readView(view) {
     const isRepeat = op.runs.push(step) > 1;
     return { op, isRepeat, held: exact(view.held[step]), before: exact(view.heldBefore[step]) };
   });
-  const copies = view.copies.map(([name, bytes, shared, first, last, place]) => ({
+  const offloads = view.offloads.map(([name, bytes, writer, start, wait]) => {
+    return { name, bytes: exact(bytes), op: ops[writer], start, wait };
+  });
+  const writers = new Map(offloads.map(({ name, op }) => [name, op]));
+  const copies = view.copies.map(([name, bytes, shared, first, last, place, isReloaded]) => ({
     name,
     bytes: exact(bytes),
     shared: exact(shared),
     first,
     last,
-    op: steps[first]?.op,
+    op: isReloaded ? writers.get(name) : steps[first]?.op,
     pool: place?.[0],
     offset: exact(place?.[1] ?? null),
-    colour: name === null ? "workspace" : first < 0 ? "other" : colourOfRun(steps[first]),
+    colour: isReloaded ? "far" : colourOfCopy(name, steps[first]),
   }));
   const hasModules = ops.some((op) => op.module);
   return {
@@ -38,6 +42,7 @@ function readView(view) {
     ops,
     steps,
     copies,
+    offloads,
     hasRepeats: steps.length > ops.length,
     grouping: hasModules
       ? "by module"
@@ -52,12 +57,15 @@ function readView(view) {
 }
 
 const colourOfRun = (step) => (step.isRepeat ? "repeat" : "plan");
+const colourOfCopy = (name, step) =>
+  name === null ? "workspace" : step ? colourOfRun(step) : "other";
 
 function copyLegend(copies) {
   const used = new Set(copies.map((copy) => copy.colour));
   const meanings = {
     plan: "Computed once",
     repeat: "Recomputed",
+    far: "Reloaded",
     other: "Input",
     workspace: "Workspace",
   };
@@ -78,7 +86,8 @@ const withinModule = (name, op) =>
 function describeCopy(view, copy) {
   const start = copy.first < 0 ? "the start" : `step ${grouped(copy.first)}`;
   const end = copy.last === view.steps.length ? "the end" : `step ${grouped(copy.last)}`;
-  const verb = { plan: "Written by", repeat: "Recomputed by", workspace: "Used by" }[copy.colour];
+  const verbs = { repeat: "Recomputed by", workspace: "Used by", far: "Reloaded, and written by" };
+  const verb = verbs[copy.colour] ?? "Written by";
   return [
     copy.name ?? "Workspace",
     fullSize(copy.bytes) + (copy.offset === null ? "" : ` at offset ${grouped(copy.offset)}`),

@@ -50,3 +50,20 @@ function recomputedSection(view) {
     tree(leaves, { separator: view.separator, show, noun: "operator" }),
   );
 }
+
+function offloadedSection(view) {
+  const leaves = view.offloads.map(({ name, bytes, op, start, wait }) => ({
+    path: op ? view.pathOf(op) : ["(held from the start)"],
+    kind: op?.kind,
+    name: withinModule(name, op),
+    amount: bytes,
+    colour: "far",
+    lines: () => [name, fullSize(bytes), `Leaves between steps ${grouped(start)} and ${grouped(wait)}`],
+  }));
+  return section(
+    "offloaded",
+    "What is offloaded",
+    `${view.traffic}. The tensors, ${view.grouping}:`,
+    tree(leaves, { separator: view.separator, show: size, noun: "tensor" }),
+  );
+}

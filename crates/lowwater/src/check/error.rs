@@ -27,6 +27,16 @@ pub enum CheckError {
         /// What is wrong with its place.
         fault: PlacementFault,
     },
+    /// A transfer cannot be made as the plan has it.
+    #[error("transfer {index}, of {tensor:?}, {fault}")]
+    Transfer {
+        /// Its position among the plan's transfers.
+        index: usize,
+        /// What it copies.
+        tensor: String,
+        /// What is wrong with it.
+        fault: TransferFault,
+    },
     /// The placements need more than the plan says.
     #[error("the placements use {used} bytes, but the plan's arena_bytes is {claimed}")]
     PastArena {
@@ -43,6 +53,41 @@ pub enum CheckError {
         /// Its budget.
         budget: u64,
     },
+}
+
+/// What is wrong with a transfer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum TransferFault {
+    /// The graph has no such tensor.
+    #[error("is of a tensor that is not in the graph")]
+    Unknown,
+    /// The graph has no far place, or the tensor has no bytes or must stay near.
+    #[error("is of a tensor that may not be offloaded")]
+    StaysNear,
+    /// Offsets are not defined for reloaded copies.
+    #[error("is in a plan that has placements")]
+    WithPlacements,
+    /// Its steps are out of order, or not in the schedule.
+    #[error("must start no later than its wait, which comes between two steps")]
+    OutOfRange,
+    /// An offload of what does not exist yet, or any more.
+    #[error("starts when the tensor is not yet written, or has been overwritten")]
+    Absent,
+    /// A second offload, or a reload while another is under way.
+    #[error("repeats a transfer that has already started")]
+    Twice,
+    /// A reload of what has not arrived.
+    #[error("starts before an offload of the tensor has been waited for")]
+    NotFar,
+    /// A read of a copy that is still on its way.
+    #[error("has not been waited for when step {0} reads the tensor")]
+    ReadEarly(usize),
+    /// A step ends the life of a copy that is in transit.
+    #[error("is still under way when step {0} writes over the tensor")]
+    Freed(usize),
+    /// The far place is full.
+    #[error("needs more than the {0} bytes of the far place")]
+    PastCapacity(u64),
 }
 
 /// What is wrong with the place of a copy or a workspace.

@@ -10,6 +10,7 @@ mod ranks;
 mod segments;
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -17,9 +18,11 @@ use index_vec::{IndexVec, index_vec};
 use serde::Serialize;
 
 use crate::graph::{Graph, Op, OpId, TensorId};
-use crate::plan::RankPlan;
-pub use error::{CheckError, PlacementFault, StepFault};
+use crate::plan::{Direction, RankPlan, Transfer};
+pub use error::{CheckError, PlacementFault, StepFault, TransferFault};
 pub use ranks::{Blocked, RanksError, check_ranks};
+use transfers::Event;
+pub use transfers::{Traffic, resolve_transfers};
 
 /// What the replay of a valid schedule measured.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -30,12 +33,16 @@ pub struct Proof {
     pub peak_step: Option<usize>,
     /// How many steps are repeats.
     pub repeats: usize,
-    /// The cost of the repeats over the cost of the graph: 0.1 is 10%.
+    /// The cost of the repeats, and the time lost to transfers, over the cost of the graph: 0.1 is
+    /// 10%.
     pub added_cost: f64,
     /// The same for floating-point operations.
     pub added_flops: f64,
     /// The bytes used of each pool, if the plan has placements.
     pub pool_bytes: Option<BTreeMap<String, u64>>,
+    /// What crosses the link, if anything does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
 }
 
 /// Proves that `plan` computes `graph` within the bytes that it claims.
@@ -53,7 +60,7 @@ pub struct Proof {
 /// ```
 pub fn check(graph: &Graph, plan: &RankPlan) -> Result<Proof, CheckError> {
     let schedule = resolve(graph, &plan.schedule)?;
-    let mut proof = replay(graph, &schedule)?;
+    let mut proof = replay_with(graph, &schedule, &resolve_transfers(graph, plan)?)?;
     segments::verify(plan)?;
     for (field, claim) in [("peak_bytes", Some(plan.peak_bytes)), ("arena_bytes", plan.arena_bytes)]
     {
@@ -83,8 +90,18 @@ pub fn check(graph: &Graph, plan: &RankPlan) -> Result<Proof, CheckError> {
 
 /// Proves that `schedule`, whose ids are those of `graph`, is valid, and measures it.
 pub fn replay(graph: &Graph, schedule: &[OpId]) -> Result<Proof, CheckError> {
+    replay_with(graph, schedule, &[])
+}
+
+/// The same, for a schedule that makes `transfers`.
+pub fn replay_with(
+    graph: &Graph,
+    schedule: &[OpId],
+    transfers: &[Transfer],
+) -> Result<Proof, CheckError> {
     let runs = verify(graph, schedule)?;
-    let held = held_bytes(graph, schedule);
+    let traffic = transfers::verify(graph, schedule, transfers)?;
+    let held = held_bytes(graph, schedule, transfers);
     let peak_bytes = held.iter().copied().max().unwrap_or(0);
     let added = |amount: fn(&Op) -> u64| {
         let once: f64 = graph.ops().iter().map(|op| amount(op) as f64).sum();
@@ -95,9 +112,10 @@ pub fn replay(graph: &Graph, schedule: &[OpId]) -> Result<Proof, CheckError> {
         peak_bytes,
         peak_step: held.iter().position(|&bytes| bytes == peak_bytes),
         repeats: schedule.len() - graph.ops().len(),
-        added_cost: added(|op| op.cost),
+        added_cost: added(|op| op.cost) + traffic.map_or(0.0, |it| it.overhead + it.waiting),
         added_flops: added(|op| op.flops),
         pool_bytes: None,
+        traffic,
     })
 }
 
@@ -149,15 +167,16 @@ fn verify(graph: &Graph, schedule: &[OpId]) -> Result<IndexVec<OpId, usize>, Che
     }
 }
 
-/// The bytes that each step of a valid schedule holds.
+/// The bytes that each step holds, if `schedule` and `transfers` are valid.
 ///
 /// Going backwards, the first read met is a copy's last. A tensor has one live copy at most, so the
 /// graph's limit on total bytes rules out overflow.
-pub fn held_bytes(graph: &Graph, schedule: &[OpId]) -> Vec<u64> {
+pub fn held_bytes(graph: &Graph, schedule: &[OpId], transfers: &[Transfer]) -> Vec<u64> {
     let tensors = graph.tensors();
     let mut needed_later: IndexVec<TensorId, bool> = tensors.iter().map(|t| t.is_output).collect();
     let mut live: u64 = tensors.iter().filter(|t| t.is_output).map(|t| t.bytes).sum();
     let mut held = vec![0; schedule.len()];
+    let mut events = transfers::events(transfers);
     for (step, &id) in schedule.iter().enumerate().rev() {
         let op = &graph.ops()[id];
         let mut only_here = op.workspace;
@@ -174,6 +193,17 @@ pub fn held_bytes(graph: &Graph, schedule: &[OpId]) -> Vec<u64> {
             }
         }
         held[step] = live + only_here;
+        // A transfer uses its near copy until the wait, and the start of a reload makes that copy.
+        while let Some(Event { direction, is_wait, index, .. }) = events.pop_if(|e| e.step == step)
+        {
+            let tensor = transfers[index].tensor;
+            if is_wait && !std::mem::replace(&mut needed_later[tensor], true) {
+                live += tensors[tensor].bytes;
+            } else if !is_wait && direction == Direction::Reload {
+                needed_later[tensor] = false;
+                live -= tensors[tensor].bytes;
+            }
+        }
     }
     held
 }

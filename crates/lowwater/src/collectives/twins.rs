@@ -29,7 +29,8 @@ fn are_twins(a: &GraphSpec, b: &GraphSpec) -> bool {
         let mut op = op.clone();
         (op.collective.take().map(|collective| collective.wait), op)
     };
-    let GraphSpec { tensors, ops, outputs, pools } = a;
-    (tensors, outputs, pools, ops.len()) == (&b.tensors, &b.outputs, &b.pools, b.ops.len())
+    let GraphSpec { tensors, ops, outputs, pools, far } = a;
+    (tensors, outputs, pools, far) == (&b.tensors, &b.outputs, &b.pools, &b.far)
+        && ops.len() == b.ops.len()
         && ops.iter().zip(&b.ops).all(|(a, b)| a == b || local(a) == local(b))
 }

@@ -55,6 +55,9 @@ pub enum DeployError {
     /// The graph wants two versions of one storage in different pools.
     #[error("tensor {0:?} overwrites a tensor that is in another pool")]
     VersionsApart(String),
+    /// Offsets are not defined for reloaded copies.
+    #[error("a graph that is planned as an arena cannot have a far place")]
+    FarPlace,
     /// The search for what to recompute failed.
     #[error(transparent)]
     Plan(#[from] PlanError),

@@ -52,6 +52,9 @@ impl Deployment {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn deploy(graph: &Graph, options: &Options) -> Result<Deployment, DeployError> {
+    if graph.spec().far.is_some() {
+        return Err(DeployError::FarPlace);
+    }
     let plain_peak_bytes = replay(graph, graph.plain_order())?.peak_bytes;
     let baseline_bytes = options.baseline_bytes.unwrap_or(plain_peak_bytes);
     let budget = schedule::budget_of(options, baseline_bytes)?;

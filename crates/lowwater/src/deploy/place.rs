@@ -58,7 +58,7 @@ pub fn place(
     options: &arena::Options,
 ) -> Result<Placed, DeployError> {
     let peak_bytes = replay(graph, schedule)?.peak_bytes;
-    let lifetimes = arena::lifetimes(graph, schedule);
+    let lifetimes = arena::lifetimes(graph, schedule, &[]);
     let limits = Limits { effort: 0.0, progress: None, ..options.limits };
     let hurried = arena::Options { limits, ..*options };
     let mut attempts: Vec<Attempt> = Vec::new();

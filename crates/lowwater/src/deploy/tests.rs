@@ -55,7 +55,7 @@ fn hurried() -> arena::Options<'static> {
 
 /// Compares every pair of lifetimes. `placements` are in their order.
 fn reference_is_safe(graph: &Graph, schedule: &[OpId], placements: &[Placement]) -> bool {
-    let lifetimes = lifetimes(graph, schedule);
+    let lifetimes = lifetimes(graph, schedule, &[]);
     (0..lifetimes.len()).all(|new| {
         let (life, place) = (&lifetimes[new], &placements[new]);
         let declared = life.tensor.map(|id| graph.tensor_spec(id));

@@ -9,14 +9,14 @@ mod tests;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use crate::graph::{Graph, GraphError, GraphSpec, MAX_OPS, OpSpec, PoolSpec, TensorSpec};
+use crate::graph::{FarSpec, Graph, GraphError, GraphSpec, MAX_OPS, OpSpec, PoolSpec, TensorSpec};
 use crate::plan::{Plan, RankPlan};
 pub use backends::backends_from_toml;
 pub use error::FormatError;
 use outline::Outline;
 
-/// The newest version of either format, which is the one written. Every older one still opens.
-pub const VERSION: u64 = 1;
+/// The newest version of either format, which added offloading. Every older one still opens.
+pub const VERSION: u64 = 2;
 
 const GRAPH_FORMAT: &str = "lowwater-graph";
 const PLAN_FORMAT: &str = "lowwater-plan";
@@ -35,6 +35,8 @@ struct GraphFile {
     outputs: Vec<String>,
     #[serde(default)]
     pools: Vec<PoolSpec>,
+    #[serde(default)]
+    far: Option<FarSpec>,
 }
 
 #[derive(Deserialize)]
@@ -53,8 +55,8 @@ pub fn graph_from_json(text: &str) -> Result<Graph, FormatError> {
     if outline.count("ops") > MAX_OPS {
         return Err(GraphError::TooManyOps.into());
     }
-    let GraphFile { tensors, ops, outputs, pools, .. } = read_body(text, &outline)?;
-    Ok(Graph::new(GraphSpec { tensors, ops, outputs, pools })?)
+    let GraphFile { tensors, ops, outputs, pools, far, .. } = read_body(text, &outline)?;
+    Ok(Graph::new(GraphSpec { tensors, ops, outputs, pools, far })?)
 }
 
 /// Reads a plan. Whether it is right is for [`check`](crate::check::check) to say.
@@ -65,12 +67,13 @@ pub fn plan_from_json(text: &str) -> Result<Plan, FormatError> {
 
 /// Writes a graph as it was given, leaving out the fields that have their default.
 pub fn graph_to_json(graph: &Graph) -> String {
-    write(GRAPH_FORMAT, graph.spec())
+    let spec = graph.spec();
+    write(GRAPH_FORMAT, spec, spec.far.is_some() || spec.tensors.iter().any(|it| it.stays_near))
 }
 
 /// Writes a plan.
 pub fn plan_to_json(plan: &Plan) -> String {
-    write(PLAN_FORMAT, plan)
+    write(PLAN_FORMAT, plan, plan.ranks.iter().any(|rank| !rank.transfers.is_empty()))
 }
 
 fn read_body<T: DeserializeOwned>(text: &str, outline: &Outline) -> Result<T, FormatError> {
@@ -79,7 +82,8 @@ fn read_body<T: DeserializeOwned>(text: &str, outline: &Outline) -> Result<T, Fo
     )
 }
 
-fn write(format: &str, body: &impl Serialize) -> String {
+/// A file gets the oldest version that can hold it, so that more readers open it.
+fn write(format: &str, body: &impl Serialize, offloads: bool) -> String {
     #[derive(Serialize)]
     struct File<'a, T> {
         format: &'a str,
@@ -87,6 +91,7 @@ fn write(format: &str, body: &impl Serialize) -> String {
         #[serde(flatten)]
         body: &'a T,
     }
-    let text = serde_json::to_string_pretty(&File { format, version: VERSION, body });
+    let version = if offloads { VERSION } else { 1 };
+    let text = serde_json::to_string_pretty(&File { format, version, body });
     text.expect("structs of strings and integers always serialise") + "\n"
 }

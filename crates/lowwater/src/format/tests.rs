@@ -54,7 +54,7 @@ fn the_examples_in_the_docs_open_and_check() {
 fn the_header_is_judged_before_the_body() {
     let version = r#""version": 1"#;
     let cases = [
-        (version, r#""novel": 1, "version": 2"#, "has version 2"),
+        (version, r#""novel": 1, "version": 3"#, "has version 3"),
         (version, r#""version": "1""#, "whole number"),
         (version, r#""version": 0"#, "whole number"),
         ("lowwater-graph", "lowwater-plan", r#"its format is "lowwater-plan""#),

@@ -15,10 +15,11 @@ pub(super) fn resolve(spec: &GraphSpec) -> Result<(Tensors, Ops), GraphError> {
     builder.resolve_ops()?;
     builder.resolve_outputs()?;
     builder.resolve_overwrites()?;
-    super::collective::resolve(spec, &builder.op_ids, &builder.tensors, &mut builder.ops)?;
+    super::collective::resolve(spec, &builder.op_ids, &mut builder.tensors, &mut builder.ops)?;
     builder.link_readers();
     builder.resolve_reuse()?;
     builder.free_resident_versions();
+    builder.tensors.iter_mut().for_each(|tensor| tensor.may_leave &= tensor.bytes > 0);
     share::resolve(spec, &builder.tensor_ids, &builder.ops, &mut builder.tensors)?;
     Ok((builder.tensors, builder.ops))
 }
@@ -43,7 +44,8 @@ impl<'a> Builder<'a> {
                 return Err(GraphError::tensor(&tensor.name, cause));
             }
             let bytes = if tensor.resident || tensor.view.is_some() { 0 } else { tensor.bytes };
-            let id = tensors.push(Tensor { bytes, ..Tensor::default() });
+            let may_leave = spec.far.is_some() && !tensor.stays_near;
+            let id = tensors.push(Tensor { bytes, may_leave, ..Tensor::default() });
             if tensor_ids.insert(tensor.name.as_str(), id).is_some() {
                 return Err(GraphError::tensor(&tensor.name, "is declared twice"));
             }

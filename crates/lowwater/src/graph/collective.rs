@@ -9,7 +9,7 @@ use super::{GraphError, GraphSpec, Op, OpId, Tensor, TensorId};
 pub(super) fn resolve(
     spec: &GraphSpec,
     op_ids: &HashMap<&str, OpId>,
-    tensors: &IndexVec<TensorId, Tensor>,
+    tensors: &mut IndexVec<TensorId, Tensor>,
     ops: &mut IndexVec<OpId, Op>,
 ) -> Result<(), GraphError> {
     let mut waits = Vec::new();
@@ -38,6 +38,7 @@ pub(super) fn resolve(
         for writer in reads.iter().filter_map(|&read| tensors[read].writer) {
             ops[writer].repeatable = false;
         }
+        reads.iter().chain(&writes).for_each(|&buffer| tensors[buffer].may_leave = false);
         complete_at.extend(writes.iter().map(|&write| (write, wait)));
         ops[wait].reads.extend(reads.into_iter().chain(writes));
         ops[wait].after.push(start);

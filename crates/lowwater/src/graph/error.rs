@@ -1,6 +1,6 @@
 //! Why a graph is refused.
 
-use super::{MAX_OPS, MAX_POOLS, MAX_TOTAL};
+use super::{MAX_FAR_COST, MAX_OPS, MAX_POOLS, MAX_TOTAL};
 
 /// A fault in a [`GraphSpec`](super::GraphSpec).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -11,6 +11,9 @@ pub enum GraphError {
     /// Past [`MAX_POOLS`].
     #[error("the graph has more than {MAX_POOLS} pools, which is the limit")]
     TooManyPools,
+    /// Past [`MAX_FAR_COST`].
+    #[error("a cost of the far place is over {MAX_FAR_COST}, which is the limit")]
+    FarTooCostly,
     /// A name is too long.
     #[error("the {noun} name that starts {start:?} passes the limit of {limit} bytes")]
     LongName {

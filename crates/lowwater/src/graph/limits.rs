@@ -11,6 +11,9 @@ pub const MAX_TOTAL: u64 = 1 << 62;
 /// The most memories. The packer goes over all buffers for each.
 pub const MAX_POOLS: usize = 256;
 
+/// The most for each cost of a far place. It leaves room to multiply them by bytes.
+pub const MAX_FAR_COST: u64 = 1 << 48;
+
 /// The longest names, in bytes. A plan spells them out for every run and every placement.
 const MAX_NAME: usize = 1 << 16;
 const MAX_POOL_NAME: usize = 256;
@@ -18,6 +21,10 @@ const MAX_POOL_NAME: usize = 256;
 pub(super) fn check(spec: &GraphSpec) -> Result<(), GraphError> {
     if spec.ops.len() > MAX_OPS {
         return Err(GraphError::TooManyOps);
+    }
+    let far = spec.far.unwrap_or_default();
+    if far.link_cost_per_mib.max(far.drag_per_mib).max(far.start_cost) > MAX_FAR_COST {
+        return Err(GraphError::FarTooCostly);
     }
     check_totals(spec)
 }

@@ -15,10 +15,10 @@ mod traits;
 use index_vec::IndexVec;
 
 pub use error::GraphError;
-pub use limits::{MAX_OPS, MAX_POOLS, MAX_TOTAL};
+pub use limits::{MAX_FAR_COST, MAX_OPS, MAX_POOLS, MAX_TOTAL};
 pub use share::Share;
 pub use spec::{
-    Collective, GraphSpec, OpSpec, OverlapSpec, PartSpec, PoolSpec, TensorSpec, ViewSpec,
+    Collective, FarSpec, GraphSpec, OpSpec, OverlapSpec, PartSpec, PoolSpec, TensorSpec, ViewSpec,
 };
 pub use traits::{Device, Dim};
 
@@ -53,6 +53,8 @@ pub struct Tensor {
     pub pool: Option<usize>,
     /// The operator that destroys this version. It is never repeatable.
     pub overwritten_by: Option<OpId>,
+    /// Whether it may be offloaded, which takes bytes and a far place.
+    pub may_leave: bool,
 }
 
 impl Tensor {

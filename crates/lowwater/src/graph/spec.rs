@@ -16,6 +16,9 @@ pub struct GraphSpec {
     /// The memories, fastest first. A tensor that names none may go in any of these.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pools: Vec<PoolSpec>,
+    /// Where tensors may be offloaded to. Without it, none is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub far: Option<FarSpec>,
 }
 
 impl GraphSpec {
@@ -49,6 +52,39 @@ pub struct PoolSpec {
     pub capacity: Option<u64>,
 }
 
+/// A place outside the budget, and the link to it. Costs are in the unit of the operators'.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FarSpec {
+    /// The most bytes that it has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capacity: Option<u64>,
+    /// The link's time for 1 MiB. It carries one transfer at a time, while operators run.
+    pub link_cost_per_mib: u64,
+    /// The time that operators lose to each MiB that is moved, even where the link is hidden.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub drag_per_mib: u64,
+    /// The time that they lose to starting a transfer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub start_cost: u64,
+}
+
+impl FarSpec {
+    /// The bytes that its rates are for.
+    pub const MIB: u64 = 1 << 20;
+
+    /// The link's time for a transfer of `bytes`.
+    pub fn link_cost(&self, bytes: u64) -> u128 {
+        (u128::from(bytes) * u128::from(self.link_cost_per_mib)).div_ceil(Self::MIB.into())
+    }
+
+    /// What operators lose to that transfer.
+    pub fn overhead(&self, bytes: u64) -> u128 {
+        let drag = (u128::from(bytes) * u128::from(self.drag_per_mib)).div_ceil(Self::MIB.into());
+        u128::from(self.start_cost) + drag
+    }
+}
+
 /// One value. A mutated buffer is one tensor for each version.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -60,6 +96,9 @@ pub struct TensorSpec {
     /// Held outside the budget, as weights are. Nothing may write it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub resident: bool,
+    /// It is never offloaded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stays_near: bool,
     /// Makes this a window on another tensor: it owns no bytes, and nothing writes it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub view: Option<ViewSpec>,

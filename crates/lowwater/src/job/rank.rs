@@ -2,6 +2,7 @@
 
 use super::{Fit, Kept, Miss, Quality, RankError};
 use crate::arena::{self, Aim};
+use crate::check::{Proof, check};
 use crate::deploy::{DeployError, Placed, deploy, place};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
@@ -79,15 +80,21 @@ fn for_peak(graph: &Graph, options: &Options) -> Judged {
         }
         Err(error) => return Err(error.into()),
     };
-    let mut placed = place_quickly(graph, &outcome.schedule, &options.limits)?;
-    placed.plan.budget_bytes = outcome.plan.budget_bytes;
-    placed.plan.budget_is_for_peak = outcome.plan.budget_bytes.is_some();
+    let (plan, proof) = if outcome.transfers.is_empty() {
+        let placed = place_quickly(graph, &outcome.schedule, &options.limits)?;
+        let budget_bytes = outcome.plan.budget_bytes;
+        let budget_is_for_peak = budget_bytes.is_some();
+        (RankPlan { budget_bytes, budget_is_for_peak, ..placed.plan }, placed.proof)
+    } else {
+        let proof = check(graph, &outcome.plan)?;
+        (outcome.plan, proof)
+    };
     let quality = Quality::Peak {
         added_cost_bound: outcome.added_cost_bound,
         stop: outcome.stop,
         checkpoints: outcome.checkpoints.map(|chosen| Kept::new(graph, &chosen)),
     };
-    fitting(graph, placed, outcome.plain_peak_bytes, quality)
+    fitting(graph, plan, proof, outcome.plain_peak_bytes, quality)
 }
 
 fn place_quickly(graph: &Graph, schedule: &[OpId], limits: &Limits) -> Result<Placed, DeployError> {
@@ -116,7 +123,8 @@ fn for_arena(graph: &Graph, options: &Options) -> Judged {
             let (order_bound_bytes, optimal) =
                 (deployment.order_bound_bytes, deployment.is_optimal());
             let quality = Quality::Arena { order_bound_bytes, optimal };
-            fitting(graph, deployment.placed, deployment.plain_peak_bytes, quality)
+            let Placed { plan, proof, .. } = deployment.placed;
+            fitting(graph, plan, proof, deployment.plain_peak_bytes, quality)
         }
         Err((message, DeployError::OverBudget(over))) => {
             Ok((Err(Miss::of_arena(&over, message)), Some(over.least.plan)))
@@ -128,18 +136,18 @@ fn for_arena(graph: &Graph, options: &Options) -> Judged {
     }
 }
 
-fn fitting(graph: &Graph, placed: Placed, plain_peak_bytes: u64, quality: Quality) -> Judged {
-    let Placed { plan, arena_bytes, proof, .. } = placed;
+fn fitting(graph: &Graph, plan: RankPlan, proof: Proof, plain_peak_bytes: u64, quality: Quality) -> Judged {
     let fit = Fit {
         plain_peak_bytes,
         peak_bytes: plan.peak_bytes,
         budget_bytes: plan.budget_bytes,
         floor_bytes: graph.floor().0,
-        arena_bytes,
+        arena_bytes: plan.arena_bytes,
         pool_bytes: proof.pool_bytes.unwrap_or_default(),
         repeats: proof.repeats,
         added_cost: proof.added_cost,
         added_flops: proof.added_flops,
+        traffic: proof.traffic,
         quality,
     };
     Ok((Ok(fit), Some(plan)))

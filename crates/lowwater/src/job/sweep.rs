@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::Bounded;
-use crate::check::{Proof, replay};
+use crate::check::{Proof, replay, replay_with};
 use crate::collectives::{Attempt, Job, JobError};
 use crate::deploy::{DeployError, deploy};
 use crate::graph::{Graph, OpId};
@@ -26,7 +26,7 @@ pub struct Point {
     pub budget_bytes: u64,
     /// How much of it the plan takes.
     pub used_bytes: u64,
-    /// The cost of the repeats over the cost of the graph: 0.1 is 10%.
+    /// What repeats and transfers add to the cost of the graph: 0.1 is 10%.
     pub added_cost: f64,
     /// The same for floating-point operations.
     pub added_flops: f64,
@@ -184,7 +184,7 @@ fn fit_peak(
         Err(PlanError::CannotFit(short) | PlanError::NoFitFound(short)) => short.least,
         outcome => outcome?,
     };
-    let proof = replay(graph, &outcome.schedule).map_err(PlanError::from)?;
+    let proof = replay_with(graph, &outcome.schedule, &outcome.transfers).map_err(PlanError::from)?;
     Ok(Ok(Fit { schedule: outcome.schedule, used_bytes: proof.peak_bytes, proof }))
 }
 

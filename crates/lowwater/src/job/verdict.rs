@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::check::Traffic;
 use crate::deploy::{OverBudget, Overflow};
 use crate::graph::Graph;
 use crate::schedule::checkpoints::Checkpoints;
@@ -21,16 +22,19 @@ pub struct Fit {
     pub budget_bytes: Option<u64>,
     /// The largest single operator.
     pub floor_bytes: u64,
-    /// The bytes used, over all pools.
-    pub arena_bytes: u64,
+    /// The bytes used, over all pools. A plan that offloads has no offsets, and so no arena.
+    pub arena_bytes: Option<u64>,
     /// The bytes used of each pool.
     pub pool_bytes: BTreeMap<String, u64>,
     /// How many steps are repeats.
     pub repeats: usize,
-    /// The cost of the repeats over the cost of the graph: 0.1 is 10%.
+    /// What repeats and transfers add to the cost of the graph: 0.1 is 10%.
     pub added_cost: f64,
     /// The same for floating-point operations.
     pub added_flops: f64,
+    /// What crosses the link, if anything does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
     /// How near the best it is known to be.
     #[serde(flatten)]
     pub quality: Quality,

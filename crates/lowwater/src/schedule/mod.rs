@@ -6,6 +6,7 @@ pub mod checkpoints;
 pub(crate) mod cut;
 mod greedy;
 mod moves;
+mod offload;
 mod options;
 pub mod order;
 mod outcome;
@@ -14,6 +15,7 @@ mod problem;
 mod search;
 mod timeline;
 
+pub use offload::transfers_for;
 pub use options::{Goal, Options, Strategy};
 pub use outcome::{Outcome, PlanError, Shortfall, Stop};
 pub(crate) use planner::budget_of;

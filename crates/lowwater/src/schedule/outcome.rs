@@ -4,9 +4,9 @@ use std::fmt::{self, Display, Formatter};
 
 use serde::Serialize;
 
-use crate::check::CheckError;
+use crate::check::{CheckError, Traffic};
 use crate::graph::OpId;
-use crate::plan::RankPlan;
+use crate::plan::{RankPlan, Transfer};
 use crate::schedule::checkpoints::Checkpoints;
 use crate::size::{show, show_at_least};
 
@@ -17,13 +17,17 @@ pub struct Outcome {
     pub plan: RankPlan,
     /// The plan's schedule, as ids.
     pub schedule: Vec<OpId>,
+    /// The plan's transfers, with ids.
+    pub transfers: Vec<Transfer>,
+    /// What they come to, if there are any.
+    pub traffic: Option<Traffic>,
     /// The operator at the first step that holds the peak. An empty graph has none.
     pub peak_op: Option<OpId>,
     /// The peak of the graph's plain order.
     pub plain_peak_bytes: u64,
     /// The largest single operator, as in [`Graph::floor`](crate::graph::Graph::floor).
     pub floor_bytes: u64,
-    /// The cost of the repeats over the cost of the graph: 0.1 is 10%.
+    /// What repeats and transfers add to the cost of the graph: 0.1 is 10%.
     pub added_cost: f64,
     /// The same for floating-point operations.
     pub added_flops: f64,

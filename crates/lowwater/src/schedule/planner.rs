@@ -1,8 +1,9 @@
 //! Turns a graph and a goal into a checked plan.
 
+use super::offload::Offloading;
 use super::search::{Found, Search};
 use super::{Goal, Options, Outcome, PlanError, Shortfall, Stop, Strategy, checkpoints, order};
-use crate::check::{Proof, check, replay};
+use crate::check::{check, replay};
 use crate::graph::{Graph, OpId};
 use crate::plan::RankPlan;
 use crate::work::meter::Watch;
@@ -85,42 +86,56 @@ struct Planner<'a> {
 impl Planner<'_> {
     fn by_search(&self) -> Result<Outcome, PlanError> {
         let known = self.valid_known();
-        if let Some((schedule, proof)) = &known
-            && self.options.reuse
-            && self.meets_limits(schedule, proof)
-        {
-            return self.prove(self.search.appraise(schedule, self.budget, Stop::Reused));
+        if let Some(schedule) = known.filter(|_| self.options.reuse) {
+            let found = self.appraise(schedule, Stop::Reused);
+            if self.meets_limits(&found) {
+                return self.prove(found);
+            }
         }
         // With nothing to recompute, the ordering search is the stronger one.
         let is_order_only = known.is_none() && self.graph.ops().iter().all(|op| !op.repeatable);
         let order = is_order_only.then(|| order::search(self.graph, self.options).schedule);
-        let known = known.map(|(schedule, _)| schedule).or(order.as_deref());
-        let found = match (self.budget, self.options.goal) {
-            (Some(bytes), _) => self.search.fit(bytes, known),
-            (None, Goal::LeastPeak) => self.search.least_peak(known),
-            (None, _) => self.search.within_forward(known),
+        let known = known.or(order.as_deref());
+        let found = match (self.offloading(), self.budget, self.options.goal) {
+            (None, Some(bytes), _) => self.search.fit(bytes, known),
+            (None, None, Goal::LeastPeak) => self.search.least_peak(known),
+            (None, None, _) => self.search.within_forward(known),
+            (Some(search), Some(bytes), _) => search.fit(bytes, known),
+            (Some(search), None, Goal::LeastPeak) => search.least_peak(known),
+            (Some(search), None, _) => search.within_forward(known),
         };
         self.prove(found)
+    }
+
+    fn offloading(&self) -> Option<Offloading<'_>> {
+        self.graph.spec().far.map(|far| Offloading { graph: self.graph, far, plain: &self.search })
+    }
+
+    /// A given schedule offloads only what a budget needs.
+    fn appraise(&self, schedule: &[OpId], stop: Stop) -> Found {
+        match self.offloading() {
+            Some(search) => search.appraise(schedule, self.budget.unwrap_or(u64::MAX), stop),
+            None => self.search.appraise(schedule, self.budget, stop),
+        }
     }
 
     fn by_checkpoints(&self) -> Result<Outcome, PlanError> {
         let chosen = checkpoints::solve(self.graph);
         replay(self.graph, &chosen.schedule)?;
-        let outcome =
-            self.prove(self.search.appraise(&chosen.schedule, self.budget, Stop::Solved))?;
+        let outcome = self.prove(self.appraise(&chosen.schedule, Stop::Solved))?;
         Ok(Outcome { checkpoints: Some(chosen), ..outcome })
     }
 
-    fn valid_known(&self) -> Option<(&[OpId], Proof)> {
+    fn valid_known(&self) -> Option<&[OpId]> {
         let known = self.options.known?;
         let is_in_range = known.iter().all(|op| op.index() < self.graph.ops().len());
-        Some((known, is_in_range.then(|| replay(self.graph, known).ok())??))
+        (is_in_range && replay(self.graph, known).is_ok()).then_some(known)
     }
 
-    fn meets_limits(&self, schedule: &[OpId], proof: &Proof) -> bool {
+    fn meets_limits(&self, found: &Found) -> bool {
         match self.options.goal {
-            Goal::WithinForward => self.search.is_within_forward(schedule),
-            _ => self.budget.is_none_or(|bytes| proof.peak_bytes <= bytes),
+            Goal::WithinForward => self.search.is_within_forward(&found.schedule),
+            _ => self.budget.is_none_or(|bytes| found.peak_bytes <= bytes),
         }
     }
 
@@ -128,7 +143,8 @@ impl Planner<'_> {
     fn prove(&self, found: Found) -> Result<Outcome, PlanError> {
         // The peak is the largest step, so with no steps even the inputs count for nothing.
         let peak_bytes = if found.schedule.is_empty() { 0 } else { found.peak_bytes };
-        let mut plan = RankPlan::new(self.graph, &found.schedule, peak_bytes);
+        let plan = RankPlan::new(self.graph, &found.schedule, peak_bytes);
+        let mut plan = plan.with_transfers(self.graph, &found.transfers);
         plan.budget_bytes = self.budget.filter(|&bytes| peak_bytes <= bytes);
         let proof = check(self.graph, &plan)?;
         let total_cost: f64 = self.graph.ops().iter().map(|op| op.cost as f64).sum();
@@ -136,6 +152,8 @@ impl Planner<'_> {
             plan,
             peak_op: proof.peak_step.map(|step| found.schedule[step]),
             schedule: found.schedule,
+            transfers: found.transfers,
+            traffic: proof.traffic,
             plain_peak_bytes: self.plain_peak_bytes,
             floor_bytes: self.graph.floor().0,
             added_cost: proof.added_cost,
@@ -147,7 +165,8 @@ impl Planner<'_> {
     }
 
     fn refuse(&self, budget_bytes: u64, peak_op: OpId, least: Outcome) -> PlanError {
-        let (bound_bytes, witness) = self.search.peak_bound();
+        let (bound_bytes, witness) =
+            self.offloading().map_or_else(|| self.search.peak_bound(), |it| it.peak_bound());
         let witness = witness.filter(|_| bound_bytes > budget_bytes);
         let op = witness.unwrap_or(peak_op);
         let shortfall = Box::new(Shortfall {

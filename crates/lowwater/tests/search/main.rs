@@ -4,6 +4,7 @@ mod best_known;
 mod goals;
 mod graphs;
 mod layers;
+mod offloading;
 mod oracle;
 mod properties;
 #[path = "../shared/mod.rs"]

@@ -9,11 +9,11 @@ use lowwater::{Goal, PlanError, Stop};
 
 use crate::{added_cost, graphs, try_plan};
 
-fn set_of<'a>(tensors: impl IntoIterator<Item = &'a TensorId>) -> u64 {
+pub fn set_of<'a>(tensors: impl IntoIterator<Item = &'a TensorId>) -> u64 {
     tensors.into_iter().fold(0, |set, tensor| set | 1 << tensor.index())
 }
 
-fn may_run(graph: &Graph, id: OpId, done: u64, live: u64) -> bool {
+pub fn may_run(graph: &Graph, id: OpId, done: u64, live: u64) -> bool {
     let op = &graph.ops()[id];
     let is_done = |other: &OpId| done >> other.index() & 1 == 1;
     let earlier_phases_are_done =

@@ -1,10 +1,12 @@
 """`fit` and `plan_of`."""
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 from torch import nn
+from torch.optim import Optimizer
 
 from lowwater.plan import Plan
 from lowwater.torch import trainers
@@ -12,7 +14,7 @@ from lowwater.torch.api import bypass
 from lowwater.torch.api.fitted import Fitted, FittedFunction
 from lowwater.torch.api.within import Run
 from lowwater.torch.planning.budget import Budget
-from lowwater.torch.planning.settings import Settings
+from lowwater.torch.planning.settings import Settings, parse_offload, parse_total
 
 Step = TypeVar("Step")
 
@@ -24,6 +26,9 @@ def fit(
     strategy: Literal["search", "checkpoints"] = "search",
     exact: bool = False,
     compile: bool = False,
+    offload: bool | str | os.PathLike[str] | None = None,
+    total: int | float | str | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
 ) -> Step:
     """Make a training step's forward and backward stay within `budget`.
 
@@ -38,6 +43,10 @@ def fit(
         strategy: `"checkpoints"` uses Feng and Huang's solver instead of the default search.
         exact: Never run operators in slices, which changes the order of sums.
         compile: Trace with Dynamo and fuse kernels with Inductor, which changes rounding.
+        offload: Where tensors may wait: `True` for a GPU's host, or a folder for disk.
+        total: One size for the step, the weights, their gradients and the optimizer's state. With
+            `offload`, as much of those as is needed lives far.
+        optimizer: The one or several that `total` covers. A trainer brings its own.
     """
     if isinstance(step, type):
         raise TypeError(f"fit takes a module, not its class: write fit({step.__name__}(...))")
@@ -45,24 +54,38 @@ def fit(
     if place is None and not callable(step):
         kind = type(step).__name__
         raise TypeError(f"fit takes a function, a module or a trainer, not a {kind}")
-    settings = Settings(Budget.parse(budget), strategy, exact, compile)
+    settings = Settings(
+        Budget.parse(budget), strategy, exact, compile, parse_offload(offload), parse_total(total)
+    )
+    optimizers = _optimizers(optimizer, settings, is_trainer=place is not None)
     if place is not None:
-        _fit_method(place.owner, place.method, settings).place = place
+        _fit_method(place.owner, place.method, settings, optimizers).stand_at(place)
     elif isinstance(step, nn.Module):
-        _fit_method(step, "forward", settings)
+        _fit_method(step, "forward", settings, optimizers)
         bypass.watch(step)
     else:
         function = cast(Callable[..., Any], step)
-        return cast(
-            Step,
-            FittedFunction(function.step if isinstance(function, Fitted) else function, settings),
-        )
+        function = function.step if isinstance(function, Fitted) else function
+        return cast(Step, FittedFunction(function, settings, optimizers))
     return step
 
 
-def _fit_method(owner: object, name: str, settings: Settings) -> Fitted:
+def _optimizers(given: object, settings: Settings, is_trainer: bool) -> list[Optimizer]:
+    optimizers = [*given] if isinstance(given, list | tuple) else [given] * (given is not None)
+    if strangers := [it for it in optimizers if not isinstance(it, Optimizer)]:
+        raise TypeError(f"optimizer is a {type(strangers[0]).__name__}, not a torch optimizer")
+    if optimizers and (settings.total is None or is_trainer):
+        raise TypeError("optimizer= goes with total=, and a trainer brings its own")
+    if settings.total is not None and not (optimizers or is_trainer):
+        raise TypeError("total= counts an optimizer's state, so give optimizer= too")
+    return optimizers
+
+
+def _fit_method(owner: object, name: str, settings: Settings, optimizers: list[Optimizer]) -> Fitted:
     method = getattr(owner, name)
-    fitted = Fitted(method.step if isinstance(method, Fitted) else method, settings)
+    fitted = Fitted(method.step if isinstance(method, Fitted) else method, settings, optimizers)
+    if isinstance(method, Fitted) and method.job is not None:
+        method.job.release()
     setattr(owner, name, fitted)
     return fitted
 

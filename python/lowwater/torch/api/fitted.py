@@ -1,23 +1,27 @@
 """The callable that stands in for the user's step."""
 
 import functools
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lowwater.plan import Plan
 from lowwater.torch import compat
+from lowwater.torch.job.job import Job
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.recording import scope
 from lowwater.torch.recording.scope import Scope
+from lowwater.torch.running.places import Offload
 from lowwater.torch.trace import CPU
 from lowwater.torch.trainers.place import Place
 
@@ -28,18 +32,27 @@ if TYPE_CHECKING:
 class Fitted:
     """Calls `step` under a budget. A copy or a pickle keeps the budget and plans anew."""
 
-    def __init__(self, step: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, step: Callable[..., Any], settings: Settings, optimizers: Sequence[Optimizer] = ()) -> None:
         functools.update_wrapper(self, step, updated=())
         self.step = step
-        self.place: Place | None = None
+        self._place: Place | None = None
         """Where it stands in a trainer, if it does."""
-        self._courses = Courses(settings, Limit(settings.budget))
+        offload = Offload(settings.offload) if settings.offload else None
+        self._courses = Courses(settings, Limit(settings.budget, offload))
+        self.job = None if settings.total is None else Job(settings, offload)
+        if self.job is not None:
+            self.job.adopt(optimizers)
         self._compiled: Compiled | None = None
         self._latest: Callable[[], Plan | None] = lambda: None
 
     @property
     def plan(self) -> Plan | None:
         return self._latest()
+
+    def stand_at(self, place: Place) -> None:
+        self._place = place
+        if self.job is not None:
+            place.watch_optimizers(self.job.adopt)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or compat.is_being_traced() or _is_inside_a_budget():
@@ -71,29 +84,36 @@ class Fitted:
             getattr(self.step, "__self__", None),
             *args,
             *kwargs.values(),
-            *(self.place.models() if self.place else ()),
+            *(self._place.models() if self._place else ()),
         )
         models = [arg for arg in given if isinstance(arg, nn.Module)]
         tensors = list(_tensors_in((args, kwargs)))
+        compiles = self._courses.settings.compile
+        if self.job is not None:
+            limit = self.job.limit_for([*models, *_named_by(self.step)], tensors)
+            if limit is not self._courses.limit:
+                self._courses, self._compiled = Courses(self._courses.settings, limit), None
+            compiles &= not self.job.streams_weights
         devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
         recording = Scope(self._courses, models, next(devices, CPU))
         recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
         try:
-            around = self.place and self.place.around
+            around = self._place and self._place.around
             with (
                 around(recording, max(map(torch.numel, tensors), default=0))
                 if around
                 else nullcontext()
             ):
-                if self._courses.settings.compile:
+                if compiles:
                     result, plan = self._compiled_route().call(recording, args, kwargs)
                 else:
+                    recording.outcome.graphs = int(not self._courses.settings.compile)
                     result, plan = self.step(*args, **kwargs), recording.outcome.plan
         except BaseException as error:
             recording.close(error=error)
             raise
         recording.close(result)
-        self._latest = plan
+        self._latest = self.job.observe(recording.outcome, plan) if self.job else plan
         return result
 
     def _compiled_route(self) -> "Compiled":
@@ -122,6 +142,18 @@ def _tensors_in(arg: Any) -> Iterator[Tensor]:
     elif isinstance(arg, Mapping | list | tuple):
         for member in arg.values() if isinstance(arg, Mapping) else arg:
             yield from _tensors_in(member)
+
+
+def _named_by(step: Callable[..., Any]) -> list[nn.Module]:
+    """The modules that a function takes from around it, or that a `partial` has been given."""
+    if isinstance(step, functools.partial):
+        named = [*step.args, *step.keywords.values(), *_named_by(step.func)]
+    elif isinstance(step, FunctionType):
+        found = inspect.getclosurevars(step)
+        named = [*found.nonlocals.values(), *found.globals.values()]
+    else:
+        named = [step]
+    return [thing for thing in named if isinstance(thing, nn.Module)]
 
 
 def _is_inside_a_budget() -> bool:

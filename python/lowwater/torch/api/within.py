@@ -1,5 +1,6 @@
 """`within`: one budget for all the forwards and backwards in a block."""
 
+import os
 import sys
 import threading
 from typing import Literal
@@ -11,9 +12,10 @@ from lowwater.torch.planning.budget import Budget
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.outcome import Outcome
-from lowwater.torch.planning.settings import Settings
+from lowwater.torch.planning.settings import Settings, parse_offload
 from lowwater.torch.recording import scope
 from lowwater.torch.recording.scope import Scope
+from lowwater.torch.running.places import Offload
 from lowwater.torch.trace import CPU
 
 _by_line: LRUCache[object, Courses] = LRUCache(16)
@@ -52,14 +54,17 @@ def within(
     *,
     strategy: Literal["search", "checkpoints"] = "search",
     exact: bool = False,
+    offload: bool | str | os.PathLike[str] | None = None,
 ) -> Run:
     """Give one budget to every forward and backward inside a `with` block.
 
     The arguments are those of `fit`. An optimizer's step inside the block is outside the budget.
     """
-    settings, caller = Settings(Budget.parse(budget), strategy, exact), sys._getframe(1)
+    settings = Settings(Budget.parse(budget), strategy, exact, offload=parse_offload(offload))
+    caller = sys._getframe(1)
     key = (caller.f_code, caller.f_lineno, settings)
     with _finding:
         if key not in _by_line:
-            _by_line[key] = Courses(settings, Limit(settings.budget))
+            far = Offload(settings.offload) if settings.offload else None
+            _by_line[key] = Courses(settings, Limit(settings.budget, far))
         return Run(_by_line[key])

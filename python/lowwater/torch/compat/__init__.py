@@ -6,6 +6,7 @@ This file has those of tensors, operators, autograd and the profiler.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +14,11 @@ from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfi
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
+    _get_current_dispatch_mode_stack,
     is_traceable_wrapper_subclass,
 )
 from torch.utils._pytree import tree_leaves
@@ -36,6 +39,8 @@ _C: Any = torch._C
 TensorBase: Any = _C.TensorBase
 _BATCHED = _C._dispatch_key_parse("VmapMode")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+IS_PARAMETER = "_is_param"
+"""With this attribute, an instance of any subclass passes for a `Parameter`."""
 Node = Any
 """A node of the autograd graph."""
 
@@ -48,6 +53,8 @@ next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
 negated_view: Callable[[torch.Tensor], torch.Tensor] = torch._neg_view
 assert_later: Callable[[torch.Tensor, str], None] = torch._assert_async
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
+modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
+increment_version: Callable[[torch.Tensor], None] = torch.autograd.graph.increment_version
 mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 push_mode: Callable[[Any], None] = _C._push_on_torch_dispatch_stack
 pop_saved_tensor_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
@@ -100,6 +107,39 @@ def version_watcher(wrapper: torch.Tensor) -> torch.Tensor:
     with without_subclasses(), without_torch_function():
         watcher: torch.Tensor = make_subclass(torch.Tensor, wrapper)
     return watcher
+
+
+def replace_contents(tensor: Any, other: Any) -> None:
+    """The object `tensor` takes what `other` is made of, and keeps its gradient and its hooks.
+
+    `torch.utils.swap_tensors` would refuse a weight of an LSTM, which has weak references.
+    """
+    gradient, hooks = tensor.grad, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    if tensor.requires_grad and tensor._use_count() > 1:
+        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_stale_graph)
+    other.requires_grad_(tensor.requires_grad)
+    tensor.grad = None
+    _C._swap_tensor_impl(tensor, other)
+    # An old graph may hold what was replaced.
+    with without_dispatch_modes():
+        TensorBase.data.__set__(other, torch.empty(0, dtype=other.dtype, device=other.device))
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+    if gradient is not None and gradient.shape == tensor.shape:
+        tensor.grad = gradient.to(tensor.device, tensor.dtype)
+
+
+def _refuse_stale_graph(_gradients: object) -> None:
+    raise RuntimeError(
+        "this graph was made before total= moved one of its weights: call the fitted step first,"
+        " and use the weights after it"
+    )
+
+
+def allow_in_foreach(kind: type) -> None:
+    _foreach_utils._foreach_supported_types.append(kind)  # type: ignore[arg-type]
 
 
 def mark_constant_result(function: Any) -> None:
@@ -260,6 +300,28 @@ def wrapper_tensor(
     )
     _C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+# Optimizers
+
+
+def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """Its class's `step`, without the wrapper that calls the hooks."""
+    step: Any = type(optimizer).step
+    found: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return found
+
+
+def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
+    """`step` takes the optimizer, and runs between its hooks. Schedulers take it for their own."""
+    hooked = optimizer.profile_hook_step(step)
+
+    def noted(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return hooked(optimizer, *args, **kwargs)
+
+    vars(noted)["_wrapped_by_lr_sched"] = True
+    optimizer.step = MethodType(noted, optimizer)
 
 
 # Measuring

@@ -31,11 +31,17 @@ class Rates:
     """Cost of one random number."""
     launch: int
     """Cost of any call."""
+    load: int
+    """Cost of fetching one byte from the usual far place: disk for the CPU, or a card's host."""
     wide_flop: int = 1
     """Cost of one FLOP in a type of four bytes or more."""
 
 
-_CPU = Rates(byte=3, most_passes=24, draw=400, launch=1_000_000)
+_CPU = Rates(byte=3, most_passes=24, draw=400, launch=1_000_000, load=50)
+# A disk that moves 2 GB/s, through a thread that takes memory's time from the kernels.
+_CPU_DRAG = 12
+_HOST_TO_DISK = 12
+_TRANSFER_LAUNCHES = 4
 # How many times as long as a sum these take over a byte, on the CPU.
 _PASSES = {
     "max_pool": 24,
@@ -58,6 +64,8 @@ _CARDS = {
 }
 _USUAL_CARD = "A100"
 _LAUNCH_SECONDS = 5e-6
+# In TB/s: what PCIe 4 gives in practice.
+_HOST_LINK = 0.025
 
 
 def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
@@ -138,7 +146,18 @@ def rates_of_card(name: str, has_tf32: bool) -> Rates:
     half, tf32, single, memory = _CARDS[next((c for c in _CARDS if c in words), _USUAL_CARD)]
     byte = round(half / memory)
     launch = round(half * 1e12 * _LAUNCH_SECONDS)
-    return Rates(byte, 2, byte, launch, round(half / (tf32 if has_tf32 else single)))
+    return Rates(byte, 2, byte, launch, round(half / _HOST_LINK), round(half / (tf32 if has_tf32 else single)))
+
+
+def link(device: torch.device, is_disk: bool) -> dict[str, Any]:
+    """The costs of a far place, as a graph has them."""
+    rates, is_cpu = rates_on(device), device.type == "cpu"
+    byte = rates.load * (_HOST_TO_DISK if is_disk and not is_cpu else 1)
+    return {
+        "link_cost_per_mib": byte << 20,
+        "drag_per_mib": (_CPU_DRAG if is_cpu else rates.byte) << 20,
+        "start_cost": _TRANSFER_LAUNCHES * rates.launch,
+    }
 
 
 @cache

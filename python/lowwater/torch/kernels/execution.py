@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from lowwater.torch import compat
 from lowwater.torch.kernels import operators
-from lowwater.torch.trace import Call, Ref, Value
+from lowwater.torch.trace import CPU, Call, Ref, Value
 
 Dims = tuple[int, ...]
+Layout = tuple[torch.dtype, int, Dims, Dims]
+"""A type, an offset, a shape and strides."""
 
 _TRANSPORT_SECONDS = 0.05
 
@@ -103,3 +105,33 @@ def apart_from(result: Tensor, *operands: Tensor) -> Tensor:
     """A custom operator may return its input without saying so, and results get overwritten."""
     is_shared = result is not None and compat.storage_id(result) in map(compat.storage_id, operands)
     return copy_storage(result) if is_shared else result
+
+
+def layout_in_storage(tensor: Tensor) -> Layout:
+    return tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
+
+
+def on_storage(
+    storage: UntypedStorage,
+    dtype: torch.dtype,
+    offset: int,
+    shape: Dims,
+    stride: Dims,
+) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def bytes_of(storage: UntypedStorage, start: int, stop: int) -> Tensor:
+    return on_storage(storage, torch.uint8, start, (stop - start,), (1,))
+
+
+def copy_bytes(
+    storage: UntypedStorage, start: int, stop: int, device: torch.device | None = None
+) -> UntypedStorage:
+    with compat.without_dispatch_modes():
+        return bytes_of(storage, start, stop).to(device, copy=True).untyped_storage()
+
+
+def empty_bytes(count: int, device: torch.device | None) -> UntypedStorage:
+    # `UntypedStorage(count)` would go past our allocator.
+    return torch.empty(count, dtype=torch.uint8, device=device or CPU).untyped_storage()

@@ -8,8 +8,9 @@ from lowwater.errors import BudgetError
 from lowwater.plan import Checkpoint, Plan, Reach, show_bytes
 from lowwater.torch.planning.budget import CALLERS_SCALARS
 from lowwater.torch.planning.limit import Limit
-from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, checkpoints_of, search
+from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, as_scheduled, checkpoints_of, search, traffic_of
 from lowwater.torch.planning.settings import Settings
+from lowwater.torch.trace import CPU
 
 NEVER = 2**64 - 1
 """A width that no tensor exceeds."""
@@ -107,6 +108,7 @@ class Courses:
 
     def __init__(self, settings: Settings, limit: Limit) -> None:
         self.settings, self.limit = settings, limit
+        self.device = CPU
         self.lock = threading.RLock()
         self.sightings = _core.Sightings()
         self.recent: list[Known] = []
@@ -158,7 +160,8 @@ class Courses:
         return known.planned
 
     def _search(self, known: Known, thoroughly: bool) -> Planned:
-        lowered, course = known.course.lower(CALLERS_SCALARS), known.course
+        course, budget = known.course, known.budget
+        lowered = course.lower(CALLERS_SCALARS, self.limit.far(self.device, course.bytes))
         checkpoints: tuple[Checkpoint, ...] = ()
         if self.settings.strategy == "checkpoints":
             bare = course.lower_bare()
@@ -178,9 +181,12 @@ class Courses:
                 effort=effort,
             )
             guide, is_proved = lowered.guide(found["schedule"]), found["proved"]
+            budget = found["peak_bytes"] if budget is None else budget
         # The checker judges the very schedule that the guide runs.
         schedule = lowered.schedule(guide)
-        outcome = _core.plan(lowered.graph, budget=NEVER, known=schedule, reuse=True)
+        outcome = as_scheduled(lowered.graph, schedule, budget)
+        if outcome["transfers"]:
+            guide = lowered.guide(outcome["schedule"], outcome["transfers"])
         return Planned(lowered, outcome | {"proved": is_proved}, guide, checkpoints)
 
     def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
@@ -195,7 +201,10 @@ class Courses:
                 f". Your code then still names {show_bytes(idle[0])} of tensors, such as {idle[1]},"
                 " and they cannot be dropped: let go of them, or try compile=True"
             )
-        return self.limit.refusal(budget, least, cause, planned.outcome["proved"])
+        advice = self.limit.advice(
+            lambda far: known.course.lower(CALLERS_SCALARS, far).graph, self.device, budget, planned.peak_bytes
+        )
+        return self.limit.refusal(budget, least, cause, planned.outcome["proved"], advice)
 
     def report(self, known: Known, budget: int, measured: int, graphs: int) -> Plan:
         planned, slicing = self.plan(known), known.slicing
@@ -226,4 +235,6 @@ class Courses:
             notes=(),
             listing=lambda: planned.lowered.listing(planned.guide),
             measured_bytes=measured,
+            offloaded_bytes=outcome["offloaded_bytes"],
+            traffic=traffic_of(outcome),
         )

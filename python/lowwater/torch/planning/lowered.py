@@ -13,6 +13,7 @@ from lowwater import _core
 from lowwater.torch.kernels import costs, devices, execution
 from lowwater.torch.planning.budget import CALLERS_SCALARS
 from lowwater.torch.running import probe
+from lowwater.torch.running.places import Offload
 from lowwater.torch.trace import Call, Gradient, Origin, Trace, prune
 
 Record = dict[str, Any]
@@ -72,6 +73,7 @@ class Surroundings:
     """Arguments whose gradient waits in autograd until this backward is over."""
     buckets: Buckets = ()
     """With none, each gradient leaves by itself."""
+    offload: Offload | None = None
 
 
 def carried_bytes(trace: Trace, device: torch.device) -> int:
@@ -133,6 +135,10 @@ class Lowered:
     @cached_property
     def graph(self) -> _core.Graph:
         """The graph, to be planned by itself."""
+        offload = self.around.offload
+        return self.graph_with(offload and offload.far(self.device, sum(self.bytes.values())))
+
+    def graph_with(self, far: Record | None) -> _core.Graph:
         tensors, ops, outputs = [*self.tensors.values()], self.ops, []
         if self.part is Part.WHOLE:
             ops = [
@@ -146,7 +152,25 @@ class Lowered:
             )
             tensors.append({"name": "carried", "bytes": outside + scalars})
             outputs = ["carried", *self.returned]
-        return _core.Graph({"tensors": tensors, "ops": ops, "outputs": outputs})
+        if far is not None:
+            movable = set(_names(self._own_values()))
+            tensors = [t | {"stays_near": t["name"] not in movable} for t in tensors]
+        return _core.Graph({"tensors": tensors, "ops": ops, "outputs": outputs, "far": far})
+
+    def _own_values(self) -> set[int]:
+        """Those that neither the caller, autograd nor a collective ever has."""
+        trace = self.trace
+        effects = (call for call in (*trace.forward, *trace.backward) if call.is_effect)
+        shared = {*trace.tangents, *self._handed, *(ref.value for ref in trace.outputs)}
+        return self.bytes.keys() - shared - {v for c in effects for v in (*c.reads, *c.writes)}
+
+    def value_at(self, tensor: int) -> int:
+        """The value that a tensor of the graph stands for."""
+        return int(self._tensor_names[tensor].removeprefix("v"))
+
+    @cached_property
+    def _tensor_names(self) -> list[str]:
+        return list(self.tensors)
 
     @cached_property
     def structure(self) -> tuple[Any, ...]:

@@ -20,3 +20,15 @@ def search(graph: _core.Graph, **options: Any) -> "_core.Planned":
 def checkpoints_of(graph: _core.Graph, outcome: "_core.Planned") -> tuple[Checkpoint, ...]:
     kept = map(graph.tensor, outcome["checkpoints"] or [])
     return tuple(Checkpoint(*tensor) for tensor in kept if tensor is not None)
+
+
+def as_scheduled(graph: _core.Graph, schedule: list[int], budget: int | None) -> "_core.Planned":
+    """The plan that runs `schedule`, and offloads what it can to meet `budget`."""
+    peak = _core.check(graph, schedule, budget)
+    return _core.plan(graph, budget=max(budget or 0, peak), known=schedule, reuse=True)
+
+
+def traffic_of(outcome: "_core.Planned") -> str:
+    if outcome["traffic"] is None:
+        return ""
+    return f"repeats {outcome['repeats']:,} calls, and offloads {outcome['traffic']}"

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from lowwater.torch import compat
-from lowwater.torch.kernels import devices, subclasses
+from lowwater.torch.kernels import devices, execution, subclasses
 from lowwater.torch.recording import overwriting
 from lowwater.torch.recording.descriptions import describe
+from lowwater.torch.running.far_tensor import FarTensor
 from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import CPU
 
@@ -28,28 +29,18 @@ default_dtype, set_default_dtype = torch.get_default_dtype, torch.set_default_dt
 set_frame_hook = compat.set_frame_hook
 tend_heap = heap.note
 prepare_overwriting = overwriting.prepare
-
-Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+empty_bytes, copy_bytes = execution.empty_bytes, execution.copy_bytes
 
 
 def window(
-    storage: UntypedStorage, skipped: int, layout: Layout, is_conjugated: bool, is_negated: bool
+    storage: UntypedStorage, skipped: int, layout: execution.Layout, is_conjugated: bool, is_negated: bool
 ) -> Tensor:
     """A tensor on `storage`, which lacks the first `skipped` bytes of the one that it lay on."""
     dtype, offset, shape, stride = layout
     start = max(offset - skipped // dtype.itemsize, 0)
-    tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, start, shape, stride)
+    tensor = execution.on_storage(storage, dtype, start, shape, stride)
     tensor = tensor.conj() if is_conjugated else tensor
     return compat.negated_view(tensor) if is_negated else tensor
-
-
-def _bytes_of(storage: UntypedStorage, start: int, stop: int) -> Tensor:
-    return window(storage, 0, (torch.uint8, start, (stop - start,), (1,)), False, False)
-
-
-def copy_bytes(storage: UntypedStorage, start: int, stop: int) -> UntypedStorage:
-    with compat.without_dispatch_modes():
-        return _bytes_of(storage, start, stop).clone().untyped_storage()
 
 
 def zero_bytes(count: int, device: torch.device | None) -> UntypedStorage:
@@ -59,7 +50,7 @@ def zero_bytes(count: int, device: torch.device | None) -> UntypedStorage:
 def checksum(storage: UntypedStorage, start: int, stop: int) -> int:
     """Of bytes that the host cannot read."""
     with compat.without_dispatch_modes():
-        words = _bytes_of(storage, start, stop - (stop - start) % 8).view(torch.int64)
+        words = execution.bytes_of(storage, start, stop - (stop - start) % 8).view(torch.int64)
         return int(words.sum()) % 2**64
 
 
@@ -78,7 +69,7 @@ def addresses(tensor: Tensor) -> list[int]:
     if tensor.is_sparse:
         return [address for part in compat.sparse_parts(tensor) for address in addresses(part)]
     parts = (part for part in subclasses.unwrap(tensor) if part.layout == torch.strided)
-    return [part.untyped_storage().data_ptr() for part in parts]
+    return [part.untyped_storage().data_ptr() for part in parts if not isinstance(part, FarTensor)]
 
 
 def running_sequence_number() -> int | None:

@@ -114,7 +114,9 @@ class Decisions:
             if step.waking_bytes and courses.roomy is not None:
                 self._outcome.known, self._outcome.budget = courses.roomy[1], self._limit.granted
                 return
-            step.waking_bytes = 0
+            step.waking_bytes, courses.device = 0, self.device
+            if self._limit.offload is not None:
+                self._limit.offload.place(self.device)  # Only now is it sure that there is one.
             trained = step.trained()
             self._largest_weight = max((weight.nbytes for weight in trained), default=0)
             self._limit.observe(self.device, trained, held=self._least_seen() + CALLERS_SCALARS)

@@ -55,6 +55,8 @@ class Description:
     is_ignored: bool = False
     """It makes no storage, and writes to none."""
     is_repeatable: bool = True
+    is_load: bool = False
+    """It fetches a tensor that lives far."""
     is_random: bool = False
     leaves_unwritten: bool = False
     is_staged: bool = False

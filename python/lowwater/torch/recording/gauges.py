@@ -9,6 +9,7 @@ from torch import Tensor
 from lowwater.torch import compat
 from lowwater.torch.kernels import devices
 from lowwater.torch.planning.limit import Limit
+from lowwater.torch.running import stream
 from lowwater.torch.trace import leaves, map_leaves
 
 # Cached blocks that are a little too large, and whatever comes between two readings.
@@ -23,21 +24,25 @@ class Gauge:
         self.margin = (limit.bytes or limit.granted) // _MARGIN_SHARE
         """It is counted as live, and the step may use it up."""
         self._added = self.margin + (limit.library_bytes or 0)
-        self._outside, self._earlier = devices.allocator_counters(device)
+        self._outside, self._earlier = self._read()
         self._paused_at: tuple[int, int] | None = None
 
     def __call__(self) -> tuple[int, int]:
-        live, total = self._paused_at or devices.allocator_counters(self.device)
+        live, total = self._paused_at or self._read()
         self._outside = min(self._outside, live)
         return live - self._outside + self._added, total - self._earlier
 
+    def _read(self) -> tuple[int, int]:
+        live, total = devices.allocator_counters(self.device)
+        return live - stream.window_use(self.device), total
+
     def pause(self) -> None:
         """What is allocated until `resume` is not the step's."""
-        self._paused_at = self._paused_at or devices.allocator_counters(self.device)
+        self._paused_at = self._paused_at or self._read()
 
     def resume(self) -> None:
         if self._paused_at is not None:
-            live, total = devices.allocator_counters(self.device)
+            live, total = self._read()
             self._outside += live - self._paused_at[0]
             self._earlier += total - self._paused_at[1]
             self._paused_at = None

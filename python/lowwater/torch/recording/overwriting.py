@@ -17,7 +17,7 @@ from lowwater import _core
 from lowwater.errors import CaptureError
 from lowwater.torch import compat
 from lowwater.torch.compat import Node, aten
-from lowwater.torch.kernels import operators
+from lowwater.torch.kernels import execution, operators
 from lowwater.torch.recording.deferring.parts import layout_of
 from lowwater.torch.trace import Ref
 
@@ -107,8 +107,7 @@ class _Mode(compat.TorchDispatchMode):
 
     def _in_its_place(self) -> Tensor:
         layout = self._layout
-        empty = torch.empty(0, dtype=layout.dtype, device=self._storage.device)
-        return empty.set_(self._storage, 0, layout.shape, layout.stride)
+        return execution.on_storage(self._storage, layout.dtype, 0, layout.shape, layout.stride)
 
 
 class _Activation(_Mode):

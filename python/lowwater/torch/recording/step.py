@@ -18,10 +18,12 @@ from lowwater.torch.recording import backward_graph, gauges, sparse
 from lowwater.torch.recording.decisions import Decisions
 from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.deferring.stand_in import SavedStandIn, StandIn
+from lowwater.torch.recording.descriptions import Description
 from lowwater.torch.recording.journal import Journal
 from lowwater.torch.recording.origins import ModuleNames
 from lowwater.torch.recording.packing import SavedSubclass
 from lowwater.torch.recording.rehearsal import Gradients, Seed
+from lowwater.torch.running.far_tensor import FarTensor, SavedFar
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import CPU, main_device
 
@@ -60,6 +62,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         )
         if device != CPU:
             self.move_to(device)
+        else:
+            self._offer_place(device)
         self.decisions.start(context.models)
         self.slicer.expect()
 
@@ -105,12 +109,24 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
             context.gauge = gauges.Gauge(main_device([device]), context.courses.limit)
         self.decisions.device = main_device([device, context.gauge.device])
         self.set_device(None if device == CPU else device, context.gauge, costs.rates_on(device))
+        self._offer_place(device)
         if self._journal is not None:
             self._journal.add_device(device)
+
+    def _offer_place(self, device: torch.device) -> None:
+        offload = self._context.courses.limit.offload
+        if offload is not None and offload.serves(device):
+            self.set_place(offload.place(device), offload.far(device))
+
+    def load(self, fetch: Callable[[], Tensor]) -> Any:
+        """Runs `fetch`, which gives a far tensor's bytes, as a call that can be repeated."""
+        return self.call(fetch, (), None, Description("lowwater.load", fetch, is_load=True))
 
     def pack_subclass(self, tensor: Tensor) -> Any:
         if isinstance(tensor, StandIn):
             return SavedStandIn(self, tensor)
+        if isinstance(tensor, FarTensor):
+            return SavedFar(self, tensor)
         if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             with compat.without_dispatch_modes():
                 return self.save(compat.make_subclass(Tensor, tensor))
@@ -134,7 +150,8 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         for gradient in (g for _, _, g in seeds if type(g) is Tensor and compat.has_storage(g)):
             # It may be the caller's own, and then outlives its use.
             storage = gradient.untyped_storage()
-            self._account.adopt(storage.data_ptr(), storage.nbytes() * gradient.is_cpu)
+            if gradient.is_cpu:
+                _core.count(storage)
             self._tolerance += storage.nbytes()
         try:
             self.decisions.resume(seeds)

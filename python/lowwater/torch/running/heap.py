@@ -34,8 +34,13 @@ class _Heap:
     def respect_cap(self) -> None:
         """Under a cap on address space, holes count even when they are not resident."""
         if _glibc is not None and devices.address_space_left() is not None:
-            _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
+            self.map_large_blocks()
             _glibc.mallopt(_M_ARENA_MAX, 1)  # Each further thread would reserve 64 MiB.
+
+    def map_large_blocks(self) -> None:
+        """From now on none leaves a hole, which is slower."""
+        if _glibc is not None:
+            _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
 
     def start_step(self) -> None:
         self._before = None

@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from lowwater import _core
 from lowwater.torch.planning.lowered import Lowered
-from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT
+from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, as_scheduled
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.rewriting import fusing, splitting
 from lowwater.torch.trace import Trace
@@ -38,10 +38,6 @@ def _fused(trace: Trace) -> Trace:
 def _agrees(rewritten: Trace, trace: Trace) -> bool:
     """Another rank may not rewrite its trace alike, and both must communicate in one order."""
     return rewritten is trace or rewritten.communication_order == trace.communication_order
-
-
-def reuse(lowered: Lowered, schedule: list[int], budget: int) -> "_core.Planned":
-    return _core.plan(lowered.graph, budget=budget, known=schedule, reuse=True)
 
 
 def plain_peak(lowered: Lowered) -> int:
@@ -84,14 +80,15 @@ class Planner:
         if quick and known and self.strategy == "search":
             known.sort(key=lambda schedule: sum(lowered.ops[op]["cost"] for op in schedule))
             tried = []
-            for schedule in [list(range(len(lowered.ops))), *known]:
-                tried.append((_core.check(lowered.graph, schedule), schedule))
+            # Offloading could make the plain order fit, where a known schedule is quicker.
+            for schedule, most in [(list(range(len(lowered.ops))), None), *((s, budget) for s in known)]:
+                tried.append((_core.check(lowered.graph, schedule, most), schedule))
                 if tried[-1][0] <= budget:
-                    return reuse(lowered, schedule, budget)
+                    return as_scheduled(lowered.graph, schedule, budget)
             peak, lowest = min(tried)
             missed = self._missed.get((lowered.structure, budget))
             if missed is not None and missed.is_no_larger_than(lowered):
-                return reuse(lowered, lowest, peak) | {"fits": False}
+                return as_scheduled(lowered.graph, lowest, peak) | {"fits": False}
             outcome = search(lowered.graph, budget=budget, known=lowest, effort=SEEDED_EFFORT)
         else:
             effort = QUICK_EFFORT if quick else 1.0
@@ -110,8 +107,8 @@ class Planner:
         known = self._lowest.get(lowered.structure)
         options: dict[str, Any] = {"least": least, "strategy": self.strategy}
         if known is not None and self.strategy == "search":
-            if _core.check(lowered.graph, known["schedule"]) <= known["peak_bytes"]:
-                return reuse(lowered, known["schedule"], known["peak_bytes"])
+            if _core.check(lowered.graph, known["schedule"], known["peak_bytes"]) <= known["peak_bytes"]:
+                return as_scheduled(lowered.graph, known["schedule"], known["peak_bytes"])
             options |= {"known": known["schedule"], "effort": SEEDED_EFFORT}
         outcome = self._lowest[lowered.structure] = search(lowered.graph, **options)
         return outcome

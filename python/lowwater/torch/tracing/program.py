@@ -13,9 +13,10 @@ from typing import Any
 from lowwater.torch.kernels import execution
 from lowwater.torch.planning.lowered import HandOver, Lowered, Mark, Part
 from lowwater.torch.running.heap import heap
+from lowwater.torch.running.places import Trip
 from lowwater.torch.running.source import Source, local
 from lowwater.torch.trace import CPU, Call, Origin
-from lowwater.torch.tracing.steps import Step, steps_of
+from lowwater.torch.tracing.steps import Stage, Step, Transfer, steps_of
 
 _BYTES_BETWEEN_NOTES = 4 << 20
 
@@ -27,10 +28,14 @@ class Program:
     """
 
     def __init__(
-        self, lowered: Lowered, schedule: Sequence[int], is_recorded: bool = False
+        self,
+        lowered: Lowered,
+        schedule: Sequence[int],
+        transfers: Sequence[Transfer] = (),
+        is_recorded: bool = False,
     ) -> None:
         self.lowered, trace = lowered, lowered.trace
-        steps = steps_of(lowered, schedule)
+        steps = steps_of(lowered, schedule, transfers)
         cut = sum(i + 1 for i, step in enumerate(steps) if step.operator.action is Mark.RETURN)
         calls = (step.operator.action for step in steps[cut:])
         late_reads = {v for call in calls if isinstance(call, Call) for v in call.reads}
@@ -61,6 +66,7 @@ class _Writer:
         }
         for step in steps:
             action = step.operator.action
+            self._move(step)
             if isinstance(action, Call) and self._is_recorded:
                 # A repeat may still want what an operand holds.
                 self._call(action, step if action.updates else replace(step, destroys=()), True)
@@ -88,6 +94,7 @@ class _Writer:
         source.line("run.tensors = []")
         for step in steps:
             action = step.operator.action
+            self._move(step)
             if isinstance(action, Call):
                 destroys = tuple(value for value in step.destroys if value not in self._saved)
                 self._call(action, replace(step, destroys=destroys))
@@ -130,6 +137,25 @@ class _Writer:
             figures = self._unnoted, step.leaves, self._most_bytes
             source.line(f"{source.use(heap, 'the heap')}.note{figures}")
             self._unnoted = 0
+
+    def _move(self, step: Step) -> None:
+        source, offload = self.source, self._lowered.around.offload
+        for move in step.moves:
+            near, far = local(move.value), f"far{move.value}"
+            if move.stage is Stage.OFFLOAD:
+                assert offload is not None
+                place = source.use(offload.place(self._lowered.device), "the place")
+                source.line(f"{far} = {source.use(Trip, 'start offload')}({place}, {near})")
+            elif move.stage is Stage.RELOAD:
+                source.line(f"{near} = {far}.reload()")
+                self._live.add(move.value)
+            else:
+                source.line(f"{far}.wait()")
+            if move.frees_far:
+                source.line(f"del {far}")
+            if move.frees_near:
+                source.free([move.value])
+                self._live.discard(move.value)
 
     def _free(self, step: Step) -> None:
         self.source.free(step.frees)

@@ -19,14 +19,14 @@ def search(graph: _core.Graph, **options: Any) -> "_core.Planned":
     question = json.dumps([lowwater.__version__, graph.to_json(), options], sort_keys=True)
     path = folder / "lowwater" / f"{hashlib.sha256(question.encode()).hexdigest()}.json"
     with suppress(OSError, ValueError, TypeError, OverflowError):  # It is absent or damaged.
-        schedule, proved = json.loads(path.read_bytes())
-        budget, peak = options.get("budget"), _core.check(graph, schedule)
-        fits = budget is None or peak <= budget
-        outcome = _core.plan(graph, budget=max(budget or 0, peak), known=schedule, reuse=True)
-        outcome["fits"], outcome["proved"] = fits, bool(proved)
+        schedule, peak, proved = json.loads(path.read_bytes())
+        budget = options.get("budget")
+        outcome = searching.as_scheduled(graph, schedule, peak if budget is None else budget)
+        outcome["fits"] = budget is None or outcome["peak_bytes"] <= budget
+        outcome["proved"] = bool(proved)
         return outcome
     outcome = searching.search(graph, **options)
     with suppress(OSError):  # The step runs as well without it.
         path.parent.mkdir(parents=True, exist_ok=True)
-        _core.write_file(path, json.dumps([outcome["schedule"], outcome["proved"]]))
+        _core.write_file(path, json.dumps([outcome["schedule"], outcome["peak_bytes"], outcome["proved"]]))
     return outcome

@@ -14,7 +14,7 @@ from lowwater.plan import Plan, Reach
 from lowwater.torch import compat
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.lowered import Lowered, Part, Surroundings, largest_call
-from lowwater.torch.planning.search import checkpoints_of
+from lowwater.torch.planning.search import as_scheduled, checkpoints_of, traffic_of
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.trace import Trace
 from lowwater.torch.tracing import buckets, planner
@@ -69,6 +69,7 @@ class WholeSteps:
         self, invocation: Invocation, used: Used, part: Part, around: Surroundings, may_join: bool
     ) -> Program:
         shape, inputs = invocation.shape, invocation.run.inputs
+        around = replace(around, offload=self._limit.offload)
         key = (shape, used, part, around, may_join)
         with planner.lock:
             if key not in self._plans:
@@ -109,9 +110,9 @@ class WholeSteps:
         else:
             lowered, outcome, budget = self._fit(unsplit, splits, plain_peak, inputs)
         reach = _reach(lowered, budget)
-        if order:
+        if order and not outcome["transfers"]:
             lowered, outcome = _in_buckets(lowered, outcome, order, budget, inputs)
-        program = Program(lowered, outcome["schedule"])
+        program = Program(lowered, outcome["schedule"], outcome["transfers"])
         plan = Plan(
             peak_bytes=outcome["peak_bytes"],
             budget_bytes=budget,
@@ -130,6 +131,8 @@ class WholeSteps:
             reach=reach,
             listing=lambda: program.source,
             notes=() if lowered.part is Part.WHOLE else (_RESUMED,),
+            offloaded_bytes=outcome["offloaded_bytes"],
+            traffic=traffic_of(outcome),
         )
         return program, plan
 
@@ -165,7 +168,9 @@ class WholeSteps:
                 break
         if not outcome["fits"]:
             culprit = lowered.describe(outcome["peak_op"] or 0)
-            raise limit.refusal(budget, outcome["peak_bytes"], culprit, bool(outcome["proved"]))
+            least = outcome["peak_bytes"]
+            advice = limit.advice(lowered.graph_with, lowered.device, budget, least)
+            raise limit.refusal(budget, least, culprit, bool(outcome["proved"]), advice)
         return lowered, outcome, limit.grant(budget)
 
 
@@ -182,7 +187,7 @@ def _in_buckets(
     joined = Lowered(lowered.trace, lowered.part, replace(lowered.around, buckets=chosen), inputs)
     if _core.check(joined.graph, schedule) > budget:
         return lowered, outcome
-    checked = planner.reuse(joined, schedule, budget)
+    checked = as_scheduled(joined.graph, schedule, budget)
     return joined, checked | {"proved": outcome["proved"], "checkpoints": outcome["checkpoints"]}
 
 

@@ -8,7 +8,7 @@ use crate::answer::{Answer, bytes, percent};
 pub fn summarise(answer: &mut Answer, fit: &Fit) {
     answer.row("unplanned", size::show(fit.plain_peak_bytes));
     answer.row("peak", bytes(fit.peak_bytes));
-    answer.row("arena", bytes(fit.arena_bytes));
+    fit.arena_bytes.inspect(|&arena| answer.row("arena", bytes(arena)));
     let has_pools = fit.pool_bytes.iter().any(|(name, _)| !name.is_empty());
     for (name, &used) in fit.pool_bytes.iter().filter(|_| has_pools) {
         let pool = if name.is_empty() { "on the host".into() } else { format!("in pool {name}") };
@@ -22,6 +22,7 @@ pub fn summarise(answer: &mut Answer, fit: &Fit) {
             answer
                 .row("added cost", format!("{cost} (lower bound {})", percent(*added_cost_bound)));
             answer.row("added FLOPs", flops);
+            fit.traffic.inspect(|traffic| answer.row("offloaded", traffic));
             answer.row("stopped", stop);
             checkpoints.iter().for_each(|kept| list(answer, kept));
         }

@@ -3,7 +3,7 @@
 use index_vec::{IndexVec, index_vec};
 
 use super::{Relaxation, Side};
-use crate::graph::OpId;
+use crate::graph::{FarSpec, OpId};
 use crate::schedule::problem::Problem;
 use crate::work::meter::Meter;
 
@@ -16,6 +16,15 @@ pub fn cost_bound(problem: &Problem, pivot: OpId, budget: i64, meter: &mut Meter
 pub fn peak_bound(problem: &Problem, pivot: OpId, meter: &mut Meter) -> i64 {
     let mut relaxation = relax(problem, pivot, meter);
     relaxation.footprint + relaxation.solve(1, 0, meter).1 as i64
+}
+
+/// If a MiB held through `pivot` costs `price`: the least that repeats and bytes can come to, and
+/// what the cheapest choice holds there.
+pub fn priced(problem: &Problem, pivot: OpId, price: u64, meter: &mut Meter) -> (i128, i64) {
+    let mut relaxation = relax(problem, pivot, meter);
+    let (cut, flow) = relaxation.solve(price.into(), FarSpec::MIB.into(), meter);
+    let own = i128::from(price) * i128::from(relaxation.footprint);
+    ((flow + own) / i128::from(FarSpec::MIB), relaxation.footprint + cut.held as i64)
 }
 
 fn relax<'p>(problem: &'p Problem, pivot: OpId, meter: &mut Meter) -> Relaxation<'p> {

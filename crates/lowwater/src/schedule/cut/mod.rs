@@ -13,7 +13,7 @@ use index_vec::{IndexVec, index_vec};
 use super::problem::Problem;
 use crate::graph::{OpId, TensorId};
 use crate::work::meter::Meter;
-pub(super) use bound::{cost_bound, peak_bound};
+pub(super) use bound::{cost_bound, peak_bound, priced};
 use network::{Network, SINK, SOURCE, UNBOUNDED};
 pub(super) use seed::cut_seeds;
 

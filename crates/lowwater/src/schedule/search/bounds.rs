@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::Search;
-use crate::graph::OpId;
-use crate::schedule::cut::{cost_bound, peak_bound};
+use super::{Search, signed};
+use crate::graph::{FarSpec, OpId};
+use crate::schedule::cut::{cost_bound, peak_bound, priced};
 use crate::schedule::problem::Candidate;
 use crate::schedule::timeline::Timeline;
 
@@ -41,6 +41,28 @@ impl Search<'_> {
             }
             best
         })
+    }
+
+    /// What the most crowded step holds, once all is repeated that costs under `price` a MiB.
+    pub fn peak_at_price(&self, price: u64) -> u64 {
+        self.priced(price).1 as u64
+    }
+
+    /// A cost that every schedule adds, if it may pass `budget` at `price` for each MiB.
+    pub fn cost_at_price(&self, budget: u64, price: u64) -> i128 {
+        let room = (u128::from(price) * u128::from(budget)).div_ceil(FarSpec::MIB.into());
+        self.priced(price).0 - room as i128
+    }
+
+    fn priced(&self, price: u64) -> (i128, i64) {
+        let mut meter = self.watch.meter(self.work.pass / 4);
+        self.base().1.map_or((0, 0), |pivot| priced(&self.problem, pivot, price, &mut meter))
+    }
+
+    /// A cost that every schedule within `budget` adds, from the most crowded step alone.
+    pub fn rough_cost_bound(&self, budget: u64) -> i128 {
+        let (budget, mut meter) = (signed(budget), self.watch.meter(self.work.pass / 4));
+        self.base().1.map_or(0, |pivot| cost_bound(&self.problem, pivot, budget, &mut meter))
     }
 
     /// A cost that every schedule within `budget` adds. `near` is one of them.

@@ -4,6 +4,7 @@ mod bounds;
 mod lowest;
 mod seeds;
 
+use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use super::Stop;
@@ -12,6 +13,7 @@ use super::anneal::{Scale, anneal};
 use super::problem::{Candidate, Problem};
 use super::timeline::Timeline;
 use crate::graph::{Graph, OpId};
+use crate::plan::Transfer;
 use crate::work::crew::run_all;
 use crate::work::limits::Limits;
 use crate::work::meter::Watch;
@@ -26,6 +28,7 @@ const FULL_HEAT_WORK: u64 = 20_000;
 /// A schedule, and what is known about it.
 pub(crate) struct Found {
     pub schedule: Vec<OpId>,
+    pub transfers: Vec<Transfer>,
     pub peak_bytes: u64,
     /// No schedule within the budget, or else within this peak, adds less cost.
     pub cost_bound: i128,
@@ -71,7 +74,7 @@ impl Work {
 pub(crate) struct Search<'a> {
     problem: Problem<'a>,
     watch: &'a Watch<'a>,
-    threads: usize,
+    limits: Limits<'a>,
     work: Work,
     base: OnceLock<(Candidate, Option<OpId>)>,
     checkpointed: OnceLock<Vec<OpId>>,
@@ -79,14 +82,14 @@ pub(crate) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(graph: &'a Graph, watch: &'a Watch<'a>, limits: &Limits) -> Self {
+    pub fn new(graph: &'a Graph, watch: &'a Watch<'a>, limits: &Limits<'a>) -> Self {
         let problem = Problem::new(graph);
         let work = Work::new(&problem, limits.effort);
         watch.expect(work.chain.saturating_mul(CHAINS as u64));
         Self {
             problem,
             watch,
-            threads: limits.thread_count().min(CHAINS),
+            limits: Limits { threads: NonZeroUsize::new(limits.thread_count().min(CHAINS)), ..*limits },
             work,
             base: OnceLock::new(),
             checkpointed: OnceLock::new(),
@@ -94,9 +97,14 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// A search of another graph, with `share` of the effort.
+    pub fn like<'b>(&'b self, graph: &'b Graph, share: f64) -> Search<'b> {
+        Search::new(graph, self.watch, &self.limits.scaled(share))
+    }
+
     /// The cheapest schedule found within `budget`, or else the one with the least peak.
     pub fn fit(&self, budget: u64, known: Option<&[OpId]>) -> Found {
-        let budget = budget.min(i64::MAX as u64) as i64;
+        let budget = signed(budget);
         let plain = self.timeline(self.problem.graph.plain_order()).candidate();
         if plain.peak <= budget {
             return self.found(&plain, 0, true);
@@ -125,16 +133,41 @@ impl<'a> Search<'a> {
             let order = self.problem.with_fences(&least.schedule);
             seeds = vec![self.finish_greedily(&order, budget, i128::MAX)];
         }
+        self.polish(&seeds, budget)
+    }
+
+    fn polish(&self, seeds: &[Candidate], budget: i64) -> Found {
         // Little work goes further in one hot round than in several cool ones.
         let rounds = (self.work.polish / self.problem.size / FULL_HEAT_WORK).clamp(1, ROUNDS);
-        let (best, bound) = self.cheapest(&seeds, budget, self.work.polish, rounds);
+        let (best, bound) = self.cheapest(seeds, budget, self.work.polish, rounds);
         self.found(&best, bound, true)
+    }
+
+    /// The lowest order that repeats nothing.
+    pub fn unrepeated(&self) -> Found {
+        self.found(&self.base().0, 0, false)
+    }
+
+    /// What one greedy pass makes of `budget`, which it may miss.
+    pub fn greedy(&self, budget: u64) -> Found {
+        self.found(&self.nearest_seed(signed(budget)), 0, false)
+    }
+
+    /// The same as [`fit`](Self::fit), but it gives up if no seed fits.
+    pub fn polished(&self, budget: u64) -> Found {
+        let budget = signed(budget);
+        let seeds = self.seeds(&[self.checkpointed()], budget, i128::MAX);
+        if seeds[0].peak > budget { self.found(&seeds[0], 0, false) } else { self.polish(&seeds, budget) }
+    }
+
+    pub fn forward_cost(&self) -> i128 {
+        self.problem.forward().cost
     }
 
     /// Measures a valid schedule, with no search.
     pub fn appraise(&self, schedule: &[OpId], budget: Option<u64>, stop: Stop) -> Found {
         let candidate = self.timeline(schedule).candidate();
-        let budget = candidate.peak.max(budget.unwrap_or(0).min(i64::MAX as u64) as i64);
+        let budget = candidate.peak.max(signed(budget.unwrap_or(0)));
         let bound = self.least_cost(&candidate, budget);
         Found { stop, ..self.found(&candidate, bound, false) }
     }
@@ -171,7 +204,7 @@ impl<'a> Search<'a> {
                 break;
             }
             let scale = Scale::new(&self.problem, &best, self.base().0.peak);
-            let results = run_all(CHAINS, self.threads, |chain| {
+            let results = run_all(CHAINS, self.limits.thread_count(), |chain| {
                 let start = seeds.get(chain).filter(|_| round == 0).unwrap_or(&best);
                 let random = Random::new(round << 32 | chain as u64);
                 let heat = if chain == 0 { heat } else { heat * second_heat };
@@ -187,15 +220,24 @@ impl<'a> Search<'a> {
         Timeline::new(&self.problem, &self.problem.with_fences(schedule))
     }
 
-    /// `is_low_enough` says that the peak is all that the goal could ask.
     fn found(&self, best: &Candidate, cost_bound: i128, is_low_enough: bool) -> Found {
-        let stop = match best.added.cost - cost_bound {
+        let stop = self.stop(best.added.cost, cost_bound, is_low_enough);
+        let schedule = self.problem.without_fences(&best.order);
+        Found { schedule, transfers: Vec::new(), peak_bytes: best.peak as u64, cost_bound, stop }
+    }
+
+    /// `is_low_enough` says that the peak is all that the goal could ask.
+    pub fn stop(&self, cost: i128, cost_bound: i128, is_low_enough: bool) -> Stop {
+        match cost - cost_bound {
             ..=0 if is_low_enough => Stop::Optimal,
             gap if is_low_enough && gap <= cost_bound / i128::from(CLOSE_ENOUGH) => Stop::NearBound,
             _ if self.watch.timed_out() => Stop::TimeLimit,
             _ => Stop::WorkLimit,
-        };
-        let schedule = self.problem.without_fences(&best.order);
-        Found { schedule, peak_bytes: best.peak as u64, cost_bound, stop }
+        }
     }
+}
+
+/// Levels are signed, and no graph has more bytes than they hold.
+pub(super) fn signed(budget: u64) -> i64 {
+    budget.min(i64::MAX as u64) as i64
 }

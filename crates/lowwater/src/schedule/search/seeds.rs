@@ -44,13 +44,21 @@ impl Search<'_> {
         let mut starts = starts.to_vec();
         starts.extend(cuts.iter().flatten().map(Vec::as_slice).take(self.work.cuts));
         starts.push(&base.order);
-        let mut seeds = run_all(starts.len(), self.threads, |index| {
+        let mut seeds = run_all(starts.len(), self.limits.thread_count(), |index| {
             self.finish_greedily(starts[index], budget, cost_limit)
         });
         let aim = Aim::Cost { budget, enough: 0 };
         seeds.sort_by_key(|seed| aim.rank_of(seed));
         seeds.dedup_by_key(|seed| (seed.peak, seed.added));
         seeds
+    }
+
+    /// The schedule from the cut that is nearest to `budget`.
+    pub(super) fn nearest_seed(&self, budget: i64) -> Candidate {
+        let (base, pivot) = self.base();
+        let mut meter = self.watch.meter(self.work.pass);
+        let cuts = pivot.map(|op| cut_seeds(&self.problem, &base.order, op, budget, &mut meter));
+        self.finish_greedily(cuts.iter().flatten().next().unwrap_or(&base.order), budget, i128::MAX)
     }
 
     pub(super) fn finish_greedily(

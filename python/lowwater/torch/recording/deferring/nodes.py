@@ -13,12 +13,13 @@ from lowwater.torch.recording import backward_graph
 from lowwater.torch.recording.deferring.slicer import Slicer
 from lowwater.torch.recording.deferring.stand_in import StandIn
 from lowwater.torch.recording.rehearsal import Gradients
+from lowwater.torch.running.far_tensor import FarTensor
 
 
 def hook(slicer: Slicer, roots: Iterable[Node], first_node: int) -> None:
     for node in backward_graph.edges_into(roots, first_node):
         if backward_graph.is_accumulator(node):
-            if compat.has_accumulation_hooks(node.variable):
+            if compat.has_accumulation_hooks(node.variable) and _is_near(node.variable):
                 storage = compat.storage_id(node.variable)
                 node.register_prehook(lambda _, its=storage: slicer.before_change(its))
         elif _is_watched(node, first_node):
@@ -41,6 +42,10 @@ def run_as_hooked(
     finally:
         slicer.is_in_node = False
     return _after(slicer, _followers(node, first_node), outputs, ())
+
+
+def _is_near(weight: Tensor) -> bool:
+    return not isinstance(weight, FarTensor)
 
 
 def _is_watched(node: Node, first_node: int) -> bool:

@@ -13,6 +13,7 @@ from lowwater.torch.kernels import execution
 from lowwater.torch.planning.courses import NEVER
 from lowwater.torch.recording.deferring.parts import Part, layout_of, numbers
 from lowwater.torch.recording.packing import Version
+from lowwater.torch.running.far_tensor import FarTensor
 from lowwater.torch.trace import Ref, Value
 
 
@@ -66,7 +67,9 @@ class StandIn(Tensor):
 
     @classmethod
     @compat.never_traced
-    def __torch_dispatch__(cls, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if FarTensor in types:  # It calls again, with plain tensors in its place.
+            return NotImplemented
         found = (arg for arg in compat.tree_leaves((args, kwargs)) if isinstance(arg, StandIn))
         return next(found).cell.owner.dispatch(op, args, kwargs or {})
 

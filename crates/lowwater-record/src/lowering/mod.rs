@@ -1,18 +1,19 @@
-//! Turns a course into a graph, and a schedule of that graph into a guide.
+//! Turns a course into a graph.
 //!
 //! The step's own code fixes the order of first runs, so all that is left to choose is what to
 //! repeat before each unpacking. Each call is an operator. A *tick* is an operator that stands for
 //! a moment: it reads the values in use then, and has the other bytes as its workspace.
 
+mod guiding;
+
 use std::ops::Range;
 use std::sync::Arc;
 
-use index_vec::{IndexVec, index_vec};
-use lowwater::graph::{Graph, GraphError, GraphSpec, OpId, OpSpec, TensorSpec};
+use index_vec::IndexVec;
+use lowwater::graph::{FarSpec, Graph, GraphError, GraphSpec, OpId, OpSpec, TensorSpec};
 use lowwater::size::show;
 
-use crate::course::{Call, CallId, Course, Event, Origin, ValueId};
-use crate::guide::{Cue, Guide, Repeat};
+use crate::course::{CallId, Course, Event, Hold, Origin, ValueId};
 
 /// An operator of the graph.
 struct Role {
@@ -31,25 +32,28 @@ pub struct Lowered {
 }
 
 impl Lowered {
-    /// `reserve` is added to the bytes of every moment.
-    pub fn new(course: Arc<Course>, reserve: u64) -> Result<Self, GraphError> {
-        let roles = roles(&course, true);
-        Self::with_roles(course, roles, reserve)
+    /// `reserve` is added to the bytes of every moment. Values may be offloaded to `far`.
+    pub fn new(course: Arc<Course>, reserve: u64, far: Option<FarSpec>) -> Result<Self, GraphError> {
+        // Offloading lowers what is kept in the midst of a forward, so any call may set the peak.
+        let ticked = far.map_or_else(|| binding_calls(&course), |_| vec![true; course.moments.len()]);
+        let roles = roles(&course, &ticked);
+        Self::with_roles(course, roles, reserve, far)
     }
 
     /// The same course with no ticks in its forward, for a solver that reads the forward's shape.
     pub fn bare(course: Arc<Course>) -> Result<Self, GraphError> {
-        let roles = roles(&course, false);
-        Self::with_roles(course, roles, 0)
+        let roles = roles(&course, &vec![false; course.moments.len()]);
+        Self::with_roles(course, roles, 0, None)
     }
 
     fn with_roles(
         course: Arc<Course>,
         roles: IndexVec<OpId, Role>,
         reserve: u64,
+        far: Option<FarSpec>,
     ) -> Result<Self, GraphError> {
         let op_of = roles.indices().filter(|&op| roles[op].call.is_some()).collect();
-        let graph = Arc::new(Graph::new(spec(&course, &roles, reserve))?);
+        let graph = Arc::new(Graph::new(spec(&course, &roles, reserve, far))?);
         Ok(Self { course, roles, op_of, graph })
     }
 
@@ -58,89 +62,11 @@ impl Lowered {
         &self.graph
     }
 
-    /// The schedule that makes the repeats of `guide`, which is for a course that resembles this.
-    pub fn schedule(&self, guide: &Guide) -> Vec<OpId> {
-        let mut schedule = Vec::new();
-        for (op, role) in self.roles.iter_enumerated() {
-            if is_unpacking(&self.course, role) {
-                let cues = role.moments.clone().filter_map(|moment| guide.cues.get(moment));
-                let repeats = cues.flat_map(|cue| &cue.repeats);
-                schedule.extend(repeats.filter_map(|repeat| self.op_of.get(repeat.call)));
-            }
-            schedule.push(op);
-        }
-        schedule
-    }
-
-    /// The guide for a valid schedule. A repeat waits for the next unpacking, where it can run.
-    pub fn guide(&self, schedule: &[OpId]) -> Guide {
-        let course = &self.course;
-        let mut before: IndexVec<OpId, Vec<CallId>> = index_vec![Vec::new(); self.roles.len()];
-        let (mut waiting, mut next) = (Vec::new(), OpId::new(0));
-        for &op in schedule {
-            if op < next {
-                waiting.extend(self.roles[op].call);
-                continue;
-            }
-            next = op + 1;
-            if is_unpacking(course, &self.roles[op]) {
-                before[op] = std::mem::take(&mut waiting);
-            }
-        }
-
-        let mut cues = vec![Cue::default(); course.moments.len()];
-        let mut is_read_later: IndexVec<ValueId, bool> = index_vec![false; course.values.len()];
-        for (op, role) in self.roles.iter_enumerated().rev() {
-            let writes = role.call.map_or(&[][..], |call| &course.calls[call].writes);
-            let frees = step_back(&mut is_read_later, &role.reads, writes);
-            cues[role.moments.end - 1].frees.extend(frees);
-            for &id in before[op].iter().rev() {
-                let call = &course.calls[id];
-                if call.writes.iter().any(|&value| is_read_later[value]) {
-                    let frees = step_back(&mut is_read_later, &call.reads, &call.writes);
-                    cues[role.moments.start].repeats.push(Repeat { call: id, frees });
-                }
-            }
-        }
-        cues.iter_mut().for_each(|cue| cue.repeats.reverse());
-
-        let mut unpacked_until = index_vec![0; course.values.len()];
-        for (at, moment) in course.moments.iter().enumerate() {
-            if let Event::Unpack(Some(value)) = moment.event {
-                unpacked_until[value] = at + 1;
-            }
-        }
-        Guide { course: course.clone(), cues, unpacked_until }
-    }
-
     /// An operator, and where in the user's model it comes from.
     pub fn describe(&self, op: OpId) -> String {
         let role = &self.roles[op];
         let place = describe(origin(&self.course, role.moments.end - 1));
         if is_unpacking(&self.course, role) { format!("the backward after {place}") } else { place }
-    }
-
-    /// The repeats of `guide` as Python, under the unpacking that each precedes.
-    pub fn listing(&self, guide: &Guide) -> String {
-        let names = |values: &[ValueId]| {
-            Vec::from_iter(values.iter().map(|value| format!("v{}", value.index()))).join(", ")
-        };
-        let mut lines = vec!["def repeats():".to_owned()];
-        for (moment, cue) in guide.cues.iter().enumerate().filter(|it| !it.1.repeats.is_empty()) {
-            let place = describe(origin(&self.course, moment));
-            lines.push(format!("# Before the backward after {}", place.escape_debug()));
-            for Repeat { call, frees } in &cue.repeats {
-                let Call { origin, reads, writes, .. } = &self.course.calls[*call];
-                let kind = origin.kind.replace(|c: char| !c.is_alphanumeric() && c != '.', "_");
-                lines.push(format!("{} = {kind}({})", names(writes), names(reads)));
-                let mut made = frees.clone();
-                made.retain(|&value| self.course.values[value].writer.is_some());
-                lines.extend((!made.is_empty()).then(|| format!("del {}", names(&made))));
-            }
-            lines.push("yield".into());
-        }
-        lines.extend((lines.len() == 1).then(|| "pass".into()));
-        lines.join("\n    ") + "\n"
     }
 
     /// The bytes that the user's code names at `op` without using them, and the largest such value.
@@ -169,30 +95,17 @@ fn origin(course: &Course, moment: usize) -> &Origin {
     call.map_or(&UNKNOWN, |call| &course.calls[call].origin)
 }
 
-/// Moves `is_read_later` to before an operator, and returns the values whose copy ends there.
-fn step_back(
-    is_read_later: &mut IndexVec<ValueId, bool>,
-    reads: &[ValueId],
-    writes: &[ValueId],
-) -> Vec<ValueId> {
-    let frees = reads.iter().chain(writes).copied().filter(|&v| !is_read_later[v]).collect();
-    writes.iter().for_each(|&value| is_read_later[value] = false);
-    reads.iter().for_each(|&value| is_read_later[value] = true);
-    frees
-}
-
 fn is_unpacking(course: &Course, role: &Role) -> bool {
     matches!(course.moments[role.moments.start].event, Event::Unpack(_))
 }
 
-fn roles(course: &Course, ticks_calls: bool) -> IndexVec<OpId, Role> {
+fn roles(course: &Course, is_ticked: &[bool]) -> IndexVec<OpId, Role> {
     let count = course.moments.len();
     let (mut starts, mut ends) = (vec![Vec::new(); count + 1], vec![Vec::new(); count + 1]);
     for hold in course.holds.iter().filter(|hold| !hold.moments.is_empty()) {
         starts[hold.moments.start.min(count)].push(hold.value);
         ends[hold.moments.end.min(count)].push(hold.value);
     }
-    let may_bind = binding_calls(course);
     let mut in_use = std::collections::BTreeSet::new();
     let mut roles: IndexVec<OpId, Role> = IndexVec::new();
     for (at, moment) in course.moments.iter().enumerate() {
@@ -207,7 +120,7 @@ fn roles(course: &Course, ticks_calls: bool) -> IndexVec<OpId, Role> {
             Event::Call(call) => {
                 let reads = course.calls[call].reads.clone();
                 roles.push(Role { moments: at..at + 1, call: Some(call), reads });
-                roles.extend((ticks_calls && may_bind[at]).then(|| tick(None)));
+                roles.extend(is_ticked[at].then(|| tick(None)));
             }
             Event::Unpack(value) => {
                 let mut role = tick(value);
@@ -245,7 +158,7 @@ fn binding_calls(course: &Course) -> Vec<bool> {
     may_bind
 }
 
-fn spec(course: &Course, roles: &IndexVec<OpId, Role>, reserve: u64) -> GraphSpec {
+fn spec(course: &Course, roles: &IndexVec<OpId, Role>, reserve: u64, far: Option<FarSpec>) -> GraphSpec {
     let name = |value: &ValueId| format!("v{}", value.index());
     let is_made = |value: &&ValueId| course.values[**value].writer.is_some();
     let mut tensors: Vec<_> = course
@@ -255,6 +168,7 @@ fn spec(course: &Course, roles: &IndexVec<OpId, Role>, reserve: u64) -> GraphSpe
             name: name(&id),
             bytes: value.bytes,
             resident: value.writer.is_none(),
+            stays_near: far.is_some() && !course.may_leave(id),
             ..TensorSpec::default()
         })
         .collect();
@@ -291,8 +205,23 @@ fn spec(course: &Course, roles: &IndexVec<OpId, Role>, reserve: u64) -> GraphSpe
         ops.push(op);
     }
     add_slabs(course, roles, reserve, &mut tensors, &mut ops);
+    if far.is_some() {
+        tensors[course.values.len()..].iter_mut().for_each(|slab| slab.stays_near = true);
+        named_while_unpacking(course).for_each(|value| tensors[value.index()].stays_near = true);
+    }
     spread_backward_work(course, &mut ops);
-    GraphSpec { tensors, ops, ..GraphSpec::default() }
+    GraphSpec { tensors, ops, far, ..GraphSpec::default() }
+}
+
+/// The values that the forward's code holds while repeats run, which no operator there reads.
+fn named_while_unpacking(course: &Course) -> impl Iterator<Item = ValueId> {
+    let is_unpack = |at: &usize| matches!(course.moments[*at].event, Event::Unpack(_));
+    let unpacks: Vec<_> = (0..course.moments.len()).filter(is_unpack).collect();
+    let named = course.holds.iter().filter(move |Hold { moments, .. }| {
+        let next = unpacks.get(unpacks.partition_point(|&at| at < moments.start));
+        next.is_some_and(|&at| moments.start < at && at < moments.end)
+    });
+    named.map(|hold| hold.value)
 }
 
 /// Gradients stay live while repeats run between two ticks. They become tensors here: the level

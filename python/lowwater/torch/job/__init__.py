@@ -1,0 +1,1 @@
+"""`total=`: one figure for the weights, gradients, optimizer state and step of a job."""

@@ -1,0 +1,82 @@
+"""Puts a job's weights, gradients and state where a division has them, and keeps them there."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lowwater.torch import compat
+from lowwater.torch.job.division import Division
+from lowwater.torch.job.holdings import Kind, can_stow
+from lowwater.torch.running.far_tensor import FarTensor, become
+from lowwater.torch.running.stream import Stream
+
+
+class Residence:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._far: set[tuple[Kind, int]] = set()
+        self._hooks: list[RemovableHandle] = []
+
+    def is_far(self, kind: Kind, weight: Tensor) -> bool:
+        return (kind, id(weight)) in self._far
+
+    def arrange(
+        self, division: Division, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]
+    ) -> None:
+        self.release()
+        self.stream.window = division.window
+        self._far = {(holding.kind, id(holding.weight)) for holding in division.far}
+        for module in (module for model in models for module in model.modules()):
+            buffers = compat.own_state(module)[1]
+            buffers |= {k: b.to(self.stream.device) for k, b in buffers.items() if b is not None}
+        weights = [h for h in division.holdings if h.is_weight and isinstance(h.weight, nn.Parameter)]
+        # All that leaves goes before anything comes back.
+        for is_far in (True, False):
+            for optimizer in optimizers:
+                self.place_state(optimizer, is_far)
+            for holding in weights:
+                weight = holding.weight
+                if self.is_far(holding.kind, weight) == is_far:
+                    placed = self._placed(weight, is_far, (id(weight), "weight"))
+                    if placed is not weight:
+                        become(weight, placed)
+                if self.is_far(Kind.GRADIENT, weight) == is_far:
+                    self._place_gradient(weight)
+        for holding in division.far:
+            if holding.kind is Kind.GRADIENT:
+                hook = holding.weight.register_post_accumulate_grad_hook(self._place_gradient)
+                self._hooks.append(hook)
+        self.stream.flush()
+
+    def release(self) -> None:
+        """New gradients stay near."""
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def place_state(self, optimizer: Optimizer, is_far: bool = True) -> None:
+        for weight, state in optimizer.state.items():
+            if isinstance(weight, Tensor) and self.is_far(Kind.STATE, weight) == is_far:
+                for key, held in state.items():
+                    if isinstance(held, Tensor) and held.dim() and held.shape == weight.shape:
+                        state[key] = self._placed(held, is_far, (id(weight), key))
+
+    @compat.never_traced
+    def _place_gradient(self, weight: Tensor) -> None:
+        gradient = weight.grad
+        if gradient is not None and not gradient.requires_grad:
+            is_far = self.is_far(Kind.GRADIENT, weight)
+            weight.grad = self._placed(gradient, is_far, (id(weight), "gradient"))
+
+    def _placed(self, tensor: Any, is_far: bool, name: Hashable) -> Any:
+        with compat.without_dispatch_modes(), torch.no_grad():
+            if isinstance(tensor, FarTensor):
+                return tensor if is_far else tensor.fetched()
+            if not (is_far and can_stow(tensor)):
+                return tensor.to(self.stream.device)  # A model may start on the host.
+            far = FarTensor.of(tensor, self.stream, name)
+        self.stream.settle()
+        return far
