@@ -41,8 +41,8 @@ lint: setup
 	$(BIN)/mypy
 
 BENCHES ?= planning budgets against_checkpointing trainer host_time paper_table first_step \
-	changing_shapes packing deploy collectives segmenting cost_model splitting compiled runtime \
-	sweep report spanning prediction scale
+	changing_shapes offloading predictions packing deploy collectives segmenting cost_model splitting compiled \
+	runtime sweep report spanning prediction scale
 
 bench: setup
 	$(BIN)/python -m pip install --quiet --group bench

@@ -5,6 +5,7 @@ Usage: offloading.py [stack|weights|gpt2|planning]...
 
 import copy
 import hashlib
+import itertools
 import json
 import os
 import resource
@@ -25,6 +26,8 @@ from torch import nn
 
 import lowwater
 from lowwater import _core
+from lowwater.torch.kernels import costs
+from lowwater.torch.trace import CPU
 
 MIB = 1 << 20
 STEPS = 3
@@ -39,7 +42,9 @@ def deep_stack() -> tuple[nn.Module, torch.Tensor]:
     blocks = [(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()) for _ in range(48)]
     for convolution, _ in blocks:
         nn.init.kaiming_normal_(convolution.weight)
-    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(2, 64, 48, 48)
+    return nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(
+        2, 64, 48, 48
+    )
 
 
 def stack(folder: str) -> None:
@@ -67,8 +72,8 @@ def stack(folder: str) -> None:
         is_same = all(torch.equal(ours.grad, theirs.grad) for ours, theirs in pairs)
         added = 0 if name == "eager" else lowwater.plan_of(step).extra_flops
         print(
-            f"  {name:12} {peak / MIB:6.1f} MiB {added:5.0%} more FLOPs; first {seconds[name][0]:.2f}"
-            f" s, then {statistics.median(seconds[name][2:]):.2f} s; bitwise: {is_same}"
+            f"  {name:12} {peak / MIB:6.1f} MiB {added:5.0%} more FLOPs;"
+            f" first {seconds[name][0]:.2f} s, then {statistics.median(seconds[name][2:]):.2f} s; bitwise: {is_same}"
         )
 
 
@@ -127,7 +132,9 @@ def apart(label: str, *arguments: object) -> int:
         f" {', '.join(f'{s:.1f}' for s in seconds)} s; losses"
         f" {' '.join(f'{loss:.5f}' for loss in losses)}; weights {digest}"
     )
-    print(*(f"    {line}" for line in plan.splitlines()), sep="\n", end="\n" * bool(plan), flush=True)
+    print(
+        *(f"    {line}" for line in plan.splitlines()), sep="\n", end="\n" * bool(plan), flush=True
+    )
     return int(grown)
 
 
@@ -145,22 +152,23 @@ def gpt2(folder: str) -> None:
 
 
 def planning(folder: str) -> None:
-    print("CPU seconds to plan one recorded step, without and with offloading")
-    for name in ("resnet50", "densenet121", "unet", "vit_small", "gpt2"):
+    print("CPU seconds and added cost: alone, with a folder, and with a link 20 times slower")
+    for name in ("resnet50", "densenet121", "unet", "vit_small"):
         case = zoo.ZOO[name]()
-        for share in (0.5, 0.25):
-            step = lowwater.fit(case.loss, "1000GiB", offload=folder)
-            step(case.model, *case.inputs).backward()
-            courses = step._courses
-            course = courses.recent[0].course
-            budget = max(int(share * course.needs().plain), int(1.1 * course.needs().floor))
+        step = lowwater.fit(case.loss, "50%", exact=True, offload=folder)
+        step(case.model, *case.inputs).backward()
+        course, link = step._courses.recent[0].course, costs.link(CPU, is_disk=True)
+        slow = link | {"link_cost_per_mib": 20 * link["link_cost_per_mib"]}
+        budgets = course.needs().plain // 2, int(1.2 * course.needs().floor)
+        # The command's effort, and that of `fit`.
+        for budget, effort in itertools.product(budgets, (1, 10)):
             cells = []
-            for far in (None, courses.limit.far(courses.device, course.bytes)):
+            for far in (None, link, slow):
                 start = time.process_time()
-                found = _core.plan(course.lower(256, far).graph, budget=budget, effort=10)
-                spent = time.process_time() - start
-                cells.append(f"{spent:5.2f} s for {found['added_cost']:5.1%}{'' if found['fits'] else ', missed'}")
-            print(f"  {name:12} {budget / MIB:5.0f} MiB: {'; '.join(cells)}", flush=True)
+                found = _core.plan(course.lower(256, far).graph, budget=budget, effort=effort)
+                assert found["fits"]
+                cells.append(f"{time.process_time() - start:5.2f} s, {found['added_cost']:5.1%}")
+            print(f"  {name:12} {budget / MIB:4.0f} MiB, effort {effort:2}: {'; '.join(cells)}")
 
 
 if __name__ == "__main__":

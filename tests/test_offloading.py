@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -91,10 +92,16 @@ def test_it_meets_the_least_budget_of_recomputing_with_few_repeats(tmp_path):
     alone = assert_trains_as_eager(mean_square, stack(), [(images(),)] * 2)
     least, model = lowwater.plan_of(alone), stack()
     options = {"exact": True, "offload": tmp_path}
-    step = assert_trains_as_eager(mean_square, model, [(images(),)] * 3, least.peak_bytes, **options)
+    step = assert_trains_as_eager(
+        mean_square, model, [(images(),)] * 3, least.peak_bytes, **options
+    )
     assert_keeps_budget(step, model, images())
     plan = lowwater.plan_of(step)
-    assert (least.offloaded_bytes, plan.extra_flops < 0.1, least.extra_flops > 0.5) == (0, True, True)
+    assert (least.offloaded_bytes, plan.extra_flops < 0.1, least.extra_flops > 0.5) == (
+        0,
+        True,
+        True,
+    )
     assert plan.offloaded_bytes >= 10 * images().nbytes
     assert "offloads" in str(plan)
     assert "sets the time" in plan.report().html
@@ -103,7 +110,9 @@ def test_it_meets_the_least_budget_of_recomputing_with_few_repeats(tmp_path):
 
     plan.save(tmp_path / "plan.json")
     plan.save_graph(tmp_path / "graph.json")
-    (checked,) = command("check", tmp_path / "graph.json", "--plan", tmp_path / "plan.json")["ranks"]
+    (checked,) = command("check", tmp_path / "graph.json", "--plan", tmp_path / "plan.json")[
+        "ranks"
+    ]
     assert checked["traffic"]["offloaded_bytes"] == plan.offloaded_bytes
     (planned,) = command("plan", tmp_path / "graph.json", "--budget", plan.budget_bytes)["ranks"]
     assert planned["traffic"]["offloaded_bytes"]
@@ -118,7 +127,9 @@ def test_each_kind_of_budget(tmp_path, budget):
 
 
 def test_nothing_is_offloaded_where_there_is_room(tmp_path):
-    step = assert_trains_as_eager(mean_square, stack(4), [(images(),)] * 2, "1GiB", offload=tmp_path)
+    step = assert_trains_as_eager(
+        mean_square, stack(4), [(images(),)] * 2, "1GiB", offload=tmp_path
+    )
     assert lowwater.plan_of(step).offloaded_bytes == 0
 
 
@@ -155,7 +166,9 @@ def test_what_cannot_be_repeated_is_offloaded_and_a_refusal_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_transfers_that_are_delayed_at_random_give_the_same_bits(tmp_path, late, uncompiled, compile):
+def test_transfers_that_are_delayed_at_random_give_the_same_bits(
+    tmp_path, late, uncompiled, compile
+):
     blocks = [(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(True), nn.Dropout(0.1)) for _ in range(8)]
     model = nn.Sequential(*(layer for block in blocks for layer in block))
     options = {"exact": True, "offload": tmp_path, "compile": compile}
@@ -201,7 +214,7 @@ def test_the_places_for_a_card_with_the_cpu_standing_in(tmp_path, monkeypatch, k
     assert lowwater.plan_of(step).offloaded_bytes
     assert pool.extents.used_bytes() == 0
     # Each stretch is pinned once, and only when it is needed.
-    assert all(a + count == b for (a, count), (b, _) in zip(pinned, pinned[1:], strict=False))
+    assert all(a + count == b for (a, count), (b, _) in pairwise(pinned))
     assert (0 < sum(count for _, count in pinned) < 12 * MIB) == (kind == "host")
 
 

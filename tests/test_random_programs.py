@@ -170,8 +170,9 @@ def train(step, model, batches):
     return peaks, found
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_a_random_program(seed):
+@pytest.mark.parametrize("seed", range(14))
+def test_a_random_program(seed, tmp_path):
+    offload = tmp_path if seed >= 10 else None
     rng = random.Random(seed)
     torch.manual_seed(seed)
     layers = (Layer(rng.choice(LAYERS), rng.random() < 0.3) for _ in range(rng.randint(6, 16)))
@@ -179,10 +180,10 @@ def test_a_random_program(seed):
     first, second = torch.randn(512, WIDTH), torch.randn(rng.randint(256, 512), WIDTH)
     batches = [first, first, first, second, -first]
     eager_peaks, expected = train(loss, copy.deepcopy(model), batches)
-    least = max(train(lowwater.fit(loss, "min"), copy.deepcopy(model), batches)[0])
+    least = max(train(lowwater.fit(loss, "min", offload=offload), copy.deepcopy(model), batches)[0])
     # What no rehearsal foresees needs room too, which the least peak of a plan does not leave.
     least += 4 * first.nbytes
     budget = rng.randint(least, max(least, (least + max(eager_peaks)) // 2))
-    peaks, found = train(lowwater.fit(loss, budget, exact=True), model, batches)
+    peaks, found = train(lowwater.fit(loss, budget, exact=True, offload=offload), model, batches)
     assert_same(found, expected)
     assert max(peaks) <= budget

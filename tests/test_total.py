@@ -231,7 +231,9 @@ def test_what_is_refused_at_once(tmp_path):
         lowwater.fit(mean_square, total="50%", optimizer=ADAM(weights))
 
     model = wide()
-    step = lowwater.fit(mean_square, total=16 * MIB, optimizer=ADAM(model.parameters()), offload=tmp_path)
+    step = lowwater.fit(
+        mean_square, total=16 * MIB, optimizer=ADAM(model.parameters()), offload=tmp_path
+    )
     with files_of_at_most(4 * MIB), pytest.raises(OSError, match=r"4194304 bytes free.* needs \d+"):
         step(model, torch.randn(32, 512))
 

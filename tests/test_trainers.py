@@ -32,7 +32,7 @@ def arguments(kind, folder, **more):
         "disable_tqdm": True,
     }
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "optim": "sgd"}
-    return kind(folder, num_train_epochs=1, per_device_train_batch_size=2, **quiet, **plain, **more)
+    return kind(folder, num_train_epochs=1, per_device_train_batch_size=2, **quiet | plain | more)
 
 
 def tokenizer():
@@ -123,3 +123,52 @@ def test_a_trainer_keeps_the_budget_and_its_results(build, tmp_path):
     assert lowwater.plan_of(trainer).measured_bytes <= budget
     tolerance = 1e-6 if lowwater.plan_of(trainer).split else 0
     assert_same(model.parameters(), eager.parameters(), tolerance)
+
+
+def saving_trainer(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        vocab_size=WORDS, num_hidden_layers=3, tie_word_embeddings=True, **sizes
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(WORDS, (12, 32))]
+    more = {"optim": "adamw_torch_fused", "gradient_accumulation_steps": 2, "warmup_steps": 1}
+    more |= {"save_strategy": "steps", "save_steps": 2}
+    settings = arguments(transformers.TrainingArguments, folder, **more)
+    return transformers.Trainer(transformers.LlamaForCausalLM(config), settings, train_dataset=data)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trainer_within_a_total_saves_and_resumes(tmp_path):
+    eager = saving_trainer(tmp_path / "eager")
+    eager.train()
+    for checkpoint in (None, str(tmp_path / "fitted/checkpoint-2")):
+        trainer = saving_trainer(tmp_path / "fitted")
+        lowwater.fit(trainer, total="8MiB", offload=tmp_path, exact=True)
+        trainer.train(checkpoint)
+        assert "trained weights 7.8 MiB, of which" in str(lowwater.plan_of(trainer))
+        assert_same(trainer.model.parameters(), eager.model.parameters())
+
+
+class WideTask(Task):
+    def __init__(self):
+        super().__init__(is_automatic=True)
+        self.net = torch.nn.Sequential(torch.nn.Linear(64, 512), mlp(4, 512))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_within_a_total(tmp_path):
+    tasks, loader = [], torch.utils.data.DataLoader(torch.randn(48, 64), 16)
+    for total in (None, 5 << 20):
+        torch.manual_seed(0)
+        tasks.append(WideTask())
+        trainer = lightning_trainer(tmp_path)[0]
+        trainer.gradient_clip_val = 0.001
+        if total:
+            lowwater.fit(trainer, total=total, offload=tmp_path)
+        trainer.fit(tasks[-1], loader)
+    assert lowwater.plan_of(trainer).offloaded_bytes > 12 << 20
+    assert_same(*(task.parameters() for task in tasks))

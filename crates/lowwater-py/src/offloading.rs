@@ -1,8 +1,8 @@
 //! A folder as a far place for torch's storages. `lowwater.torch.running.places` has the protocol.
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::ptr::slice_from_raw_parts_mut;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use lowwater_disk as disk;

@@ -28,8 +28,11 @@ impl Timeline {
         // A cost of 0 still takes a turn.
         let work = |graph: &Graph, op: OpId| graph.ops()[op].cost + 1;
         let plain = unplanned.plain_order();
-        let before: Vec<_> =
-            plain.iter().map(|&op| work(unplanned, op)).zip(held_bytes(unplanned, plain, &[])).collect();
+        let before: Vec<_> = plain
+            .iter()
+            .map(|&op| work(unplanned, op))
+            .zip(held_bytes(unplanned, plain, &[]))
+            .collect();
         let new_work: Vec<_> = (schedule.iter().zip(&is_first))
             .map(|(&op, &is_first)| if is_first { work(graph, op) } else { 0 })
             .collect();

@@ -127,7 +127,12 @@ fn answer(rank: &Rank, proof: &Proof) -> Result<Answer, CheckError> {
     })
 }
 
-fn copies<'a>(rank: &Rank<'a>, schedule: &[OpId], transfers: &[Transfer], pools: &[Pool]) -> Vec<TensorCopy<'a>> {
+fn copies<'a>(
+    rank: &Rank<'a>,
+    schedule: &[OpId],
+    transfers: &[Transfer],
+    pools: &[Pool],
+) -> Vec<TensorCopy<'a>> {
     let pools: HashMap<_, _> = pools.iter().map(|pool| pool.name).zip(0..).collect();
     let places: HashMap<_, _> = (rank.plan.placements.iter().flatten())
         .map(|it| ((it.tensor.as_deref(), it.step), (pools[it.pool.as_str()], Exact(it.offset))))

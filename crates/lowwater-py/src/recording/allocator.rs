@@ -7,6 +7,7 @@
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -38,6 +39,10 @@ struct Inner {
     deleter: Deleter,
 }
 
+const RETURNED_FROM: u64 = 128 << 10;
+const HUGE_FROM: usize = 4 << 20;
+
+static WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 static INNER: OnceLock<Inner> = OnceLock::new();
 
 unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
@@ -51,6 +56,13 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
     for word in data.owner.iter_mut().filter(|word| **word == inner.deleter as usize) {
         *word = delete as Deleter as usize;
     }
+    if bytes >= HUGE_FROM && WANTS_HUGE_PAGES.load(Relaxed) {
+        // SAFETY: the block has that many bytes, and the advice changes none of them.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            advise(data.address, bytes, libc::MADV_HUGEPAGE)
+        };
+    }
     if let Some(account) = account.filter(|_| verdict == Verdict::Count) {
         account.charge(data.address, bytes as u64);
     }
@@ -58,9 +70,13 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
 }
 
 unsafe extern "C" fn delete(address: *mut c_void) {
-    if let Some(bytes) = account::discharge(address as usize) {
-        // SAFETY: the block is being freed, and has that many bytes.
-        unsafe { return_pages(address as usize, bytes as usize) };
+    // glibc keeps freed blocks of up to 32 MiB resident, and often cannot use the holes again.
+    if let Some(_bytes @ RETURNED_FROM..) = account::discharge(address as usize) {
+        // SAFETY: the block has that many bytes, and nobody wants them.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            advise(address as usize, _bytes as usize, libc::MADV_DONTNEED)
+        };
     }
     if let Some(inner) = INNER.get() {
         // SAFETY: every block that reaches us came from the default allocator.
@@ -68,18 +84,21 @@ unsafe extern "C" fn delete(address: *mut c_void) {
     }
 }
 
-/// glibc keeps freed blocks of up to 32 MiB resident, and often cannot use the holes again.
-unsafe fn return_pages(address: usize, bytes: usize) {
-    const LEAST_BYTES: usize = 128 << 10;
-    #[cfg(target_os = "linux")]
-    if bytes >= LEAST_BYTES {
-        // SAFETY: these pages lie inside a block whose contents nobody wants.
-        unsafe {
-            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let (start, end) = (address.next_multiple_of(page), (address + bytes) / page * page);
-            libc::madvise(start as *mut c_void, end - start, libc::MADV_DONTNEED);
-        }
+/// Tells the kernel of the whole pages inside a block.
+#[cfg(target_os = "linux")]
+unsafe fn advise(address: usize, bytes: usize, advice: libc::c_int) {
+    // SAFETY: the caller answers for the block and the advice.
+    unsafe {
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let (start, end) = (address.next_multiple_of(page), (address + bytes) / page * page);
+        libc::madvise(start as *mut c_void, end - start, advice);
     }
+}
+
+/// For when every large block is mapped afresh: faulting its pages in one by one is then slow.
+#[pyfunction]
+pub fn prefer_huge_pages() {
+    WANTS_HUGE_PAGES.store(true, Relaxed);
 }
 
 extern "C" fn raw_deleter(_this: Object) -> Deleter {

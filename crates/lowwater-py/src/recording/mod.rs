@@ -21,7 +21,7 @@ mod torch;
 mod transfers;
 
 pub use account::{Account, count, uncount, uncounted};
-pub use allocator::count_allocations;
+pub use allocator::{count_allocations, prefer_huge_pages};
 pub use courses::{Course, Guide, Lowered, Needs};
 pub use operators::Sightings;
 pub use recorder::Recorder;

@@ -105,7 +105,9 @@ impl<'py> Operands<'py> {
         state.await_offload(py, value);
         let is_root = state.ledger.is_root(value);
         let is_copied = match is_root {
-            true if !state.ledger.is_far(value) => state.is_worth_copying(value, length(&stored.storage)?),
+            true if !state.ledger.is_far(value) => {
+                state.is_worth_copying(value, length(&stored.storage)?)
+            }
             _ => state.ledger.plan_keeps(value),
         };
         self.is_unrepeatable |= is_root;

@@ -160,7 +160,11 @@ impl State {
     }
 
     /// Makes room for a new storage of `value`, and returns its bytes and its device.
-    pub fn prepare_storage(&mut self, py: Python, value: ValueId) -> PyResult<(usize, Option<Py<PyAny>>)> {
+    pub fn prepare_storage(
+        &mut self,
+        py: Python,
+        value: ValueId,
+    ) -> PyResult<(usize, Option<Py<PyAny>>)> {
         if self.gauge.is_some() {
             self.evict_for(py, self.ledger.bytes(value))?;
         }
@@ -206,7 +210,9 @@ impl State {
     pub fn verified(&mut self, py: Python, value: ValueId) -> PyResult<ValueId> {
         self.ledger.hold(value);
         let slot = &self.slots[value];
-        let Some(storage) = slot.storage.as_ref().filter(|_| !slot.is_stand_in).map(|it| it.bind(py).clone()) else {
+        let Some(storage) =
+            slot.storage.as_ref().filter(|_| !slot.is_stand_in).map(|it| it.bind(py).clone())
+        else {
             return Ok(value);
         };
         if slot.print.is_thorough() && is_exposed(&storage)? {

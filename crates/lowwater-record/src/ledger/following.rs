@@ -42,10 +42,7 @@ impl Ledger {
     pub fn is_behind_in_forward(&self) -> bool {
         let is_call =
             self.course.moments.last().is_some_and(|it| matches!(it.event, Event::Call(_)));
-        self.is_following()
-            && self.following.is_behind
-            && self.following.next_act == 0
-            && is_call
+        self.is_following() && self.following.is_behind && self.following.next_act == 0 && is_call
     }
 
     /// Whether a value that a guide kept had to be dropped.

@@ -95,8 +95,9 @@ impl Ledger {
             let written = bytes(&mut call.writes.iter());
             let reused = bytes(&mut call.changes.iter().filter(ends));
             peak = peak.max(((live + written + call.workspace).saturating_sub(reused), step));
-            let stays =
-                |value: &&ValueId| last_reads.contains_key(*value) && !self.states[**value].is_at_hand();
+            let stays = |value: &&ValueId| {
+                last_reads.contains_key(*value) && !self.states[**value].is_at_hand()
+            };
             live += bytes(&mut call.writes.iter().filter(stays));
             live -= bytes(&mut call.reads.iter().filter(ends));
         }
@@ -114,7 +115,10 @@ impl Ledger {
     /// Whether the call about to be repeated may change its operand `value`, and not a copy.
     pub fn may_destroy(&self, value: ValueId) -> bool {
         let state = &self.states[value];
-        state.pins == 1 && state.hold.is_none() && !state.is_planned && !self.is_irreplaceable(value)
+        state.pins == 1
+            && state.hold.is_none()
+            && !state.is_planned
+            && !self.is_irreplaceable(value)
     }
 
     /// `call` has run again, and has changed the operands in `destroyed`.

@@ -108,7 +108,8 @@ impl Lowered {
                 lines.push(match *deed {
                     Deed::Repeat(call) => {
                         let Call { origin, reads, writes, .. } = &self.course.calls[call];
-                        let kind = origin.kind.replace(|c: char| !c.is_alphanumeric() && c != '.', "_");
+                        let kind =
+                            origin.kind.replace(|c: char| !c.is_alphanumeric() && c != '.', "_");
                         format!("{} = {kind}({})", names(writes), names(reads))
                     }
                     Deed::Offload(value) => format!("offload({})", names(&[value])),

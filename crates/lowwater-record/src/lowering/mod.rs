@@ -33,9 +33,14 @@ pub struct Lowered {
 
 impl Lowered {
     /// `reserve` is added to the bytes of every moment. Values may be offloaded to `far`.
-    pub fn new(course: Arc<Course>, reserve: u64, far: Option<FarSpec>) -> Result<Self, GraphError> {
+    pub fn new(
+        course: Arc<Course>,
+        reserve: u64,
+        far: Option<FarSpec>,
+    ) -> Result<Self, GraphError> {
         // Offloading lowers what is kept in the midst of a forward, so any call may set the peak.
-        let ticked = far.map_or_else(|| binding_calls(&course), |_| vec![true; course.moments.len()]);
+        let ticked =
+            far.map_or_else(|| binding_calls(&course), |_| vec![true; course.moments.len()]);
         let roles = roles(&course, &ticked);
         Self::with_roles(course, roles, reserve, far)
     }
@@ -158,7 +163,12 @@ fn binding_calls(course: &Course) -> Vec<bool> {
     may_bind
 }
 
-fn spec(course: &Course, roles: &IndexVec<OpId, Role>, reserve: u64, far: Option<FarSpec>) -> GraphSpec {
+fn spec(
+    course: &Course,
+    roles: &IndexVec<OpId, Role>,
+    reserve: u64,
+    far: Option<FarSpec>,
+) -> GraphSpec {
     let name = |value: &ValueId| format!("v{}", value.index());
     let is_made = |value: &&ValueId| course.values[**value].writer.is_some();
     let mut tensors: Vec<_> = course

@@ -34,7 +34,8 @@ pub fn lifetimes(graph: &Graph, schedule: &[OpId], transfers: &[Transfer]) -> Ve
         latest[id] = start(&mut lifetimes, Some(id), tensor.bytes, None);
     }
     // An offload matters here at its wait, and a reload at its start.
-    let moment = |it: &Transfer| if it.direction == Direction::Offload { it.wait } else { it.start };
+    let moment =
+        |it: &Transfer| if it.direction == Direction::Offload { it.wait } else { it.start };
     let mut transfers = transfers.to_vec();
     transfers.sort_by_key(|it| Reverse((moment(it), it.direction)));
     for (step, &op) in schedule.iter().enumerate() {

@@ -136,7 +136,13 @@ fn for_arena(graph: &Graph, options: &Options) -> Judged {
     }
 }
 
-fn fitting(graph: &Graph, plan: RankPlan, proof: Proof, plain_peak_bytes: u64, quality: Quality) -> Judged {
+fn fitting(
+    graph: &Graph,
+    plan: RankPlan,
+    proof: Proof,
+    plain_peak_bytes: u64,
+    quality: Quality,
+) -> Judged {
     let fit = Fit {
         plain_peak_bytes,
         peak_bytes: plan.peak_bytes,

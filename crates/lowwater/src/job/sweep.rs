@@ -184,7 +184,8 @@ fn fit_peak(
         Err(PlanError::CannotFit(short) | PlanError::NoFitFound(short)) => short.least,
         outcome => outcome?,
     };
-    let proof = replay_with(graph, &outcome.schedule, &outcome.transfers).map_err(PlanError::from)?;
+    let proof =
+        replay_with(graph, &outcome.schedule, &outcome.transfers).map_err(PlanError::from)?;
     Ok(Ok(Fit { schedule: outcome.schedule, used_bytes: proof.peak_bytes, proof }))
 }
 

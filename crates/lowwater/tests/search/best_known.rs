@@ -21,7 +21,10 @@ fn real_models_cost_no_more_than_the_best_known() {
             let budget = row["budget_bytes"].as_u64().unwrap();
             let planned = job::plan(&[Rank::new(&graph)], &[], &Options::new(Goal::Budget(budget)));
             let outcome = planned.unwrap().ranks.remove(0).verdict.unwrap();
-            assert!(outcome.arena_bytes.unwrap() as f64 <= 1.03 * outcome.peak_bytes as f64, "{name}");
+            assert!(
+                outcome.arena_bytes.unwrap() as f64 <= 1.03 * outcome.peak_bytes as f64,
+                "{name}"
+            );
             let Quality::Peak { added_cost_bound, .. } = outcome.quality else { panic!("{name}") };
             let ratio = outcome.added_cost / row["added_cost"].as_f64().unwrap();
             assert!(ratio <= 1.02, "{name} at {budget} bytes costs {ratio} times the best known");

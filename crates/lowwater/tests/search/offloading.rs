@@ -65,9 +65,11 @@ impl State {
 fn least_added_time(graph: &Graph, budget: u64, most: u64) -> Option<u64> {
     let (tensors, far) = (graph.tensors(), graph.spec().far.unwrap());
     let ids = |set: u64| tensors.indices().filter(move |t| set >> t.index() & 1 == 1);
-    let those = |test: &dyn Fn(TensorId) -> bool| set_of(&Vec::from_iter(ids(!0).filter(|&t| test(t))));
+    let those =
+        |test: &dyn Fn(TensorId) -> bool| set_of(&Vec::from_iter(ids(!0).filter(|&t| test(t))));
     let bytes = |set: u64| -> u64 { ids(set).map(|t| tensors[t].bytes).sum() };
-    let (outputs, weightless) = (those(&|t| tensors[t].is_output), those(&|t| tensors[t].bytes == 0));
+    let (outputs, weightless) =
+        (those(&|t| tensors[t].is_output), those(&|t| tensors[t].bytes == 0));
     let is_wanted = |t: TensorId| tensors[t].is_output || !tensors[t].readers.is_empty();
     let near = those(&|t| tensors[t].writer.is_none() && is_wanted(t));
     let mut queue = BinaryHeap::from([Reverse((0, State { near, ..State::default() }))]);
@@ -99,8 +101,10 @@ fn least_added_time(graph: &Graph, budget: u64, most: u64) -> Option<u64> {
                 true => bytes(state.far) + size <= far.capacity.unwrap_or(u64::MAX),
                 false => bytes(state.near) + size <= budget,
             };
-            let may_run_yet = |op: &OpId| graph.ops()[*op].repeatable || state.done >> op.index() & 1 == 0;
-            let is_useful = tensors[tensor].is_output || tensors[tensor].readers.iter().any(may_run_yet);
+            let may_run_yet =
+                |op: &OpId| graph.ops()[*op].repeatable || state.done >> op.index() & 1 == 0;
+            let is_useful =
+                tensors[tensor].is_output || tensors[tensor].readers.iter().any(may_run_yet);
             if is_near != is_far && has_room && is_useful && tensors[tensor].may_leave {
                 let overhead = far.overhead(size) as u64;
                 let mut next = state.clone().after(overhead);
@@ -122,9 +126,10 @@ fn least_added_time(graph: &Graph, budget: u64, most: u64) -> Option<u64> {
                 let fresh = op.writes.iter().filter(|&&t| set_of(&tensors[t].reuses) & freed == 0);
                 if bytes(state.near & !writes | set_of(fresh)) + op.workspace <= budget {
                     let added = if state.done >> id.index() & 1 == 1 { op.cost } else { 0 };
-                    let (done, near) = (state.done | 1 << id.index(), (state.near | writes) & !freed);
+                    let (done, near) =
+                        (state.done | 1 << id.index(), (state.near | writes) & !freed);
                     let is_whole = outputs & !((ready | writes) & !freed) == 0;
-push(added, State { done, near, is_whole, ..state.clone().after(op.cost) });
+                    push(added, State { done, near, is_whole, ..state.clone().after(op.cost) });
                 }
             }
         }
@@ -165,7 +170,8 @@ fn small_graphs_come_near_the_optimum_with_sound_bounds() {
             match try_plan(&graph, Goal::Budget(budget), 1.0) {
                 Ok(outcome) => {
                     let time = added_time(&graph, &outcome);
-                    let better = time.checked_sub(1).and_then(|it| least_added_time(&graph, budget, it));
+                    let better =
+                        time.checked_sub(1).and_then(|it| least_added_time(&graph, budget, it));
                     let optimum = better.unwrap_or(time);
                     let bound = (outcome.added_cost_bound * total_cost(&graph)).round() as u64;
                     assert!(bound <= optimum, "seed {seed}, budget {budget}");
@@ -231,7 +237,8 @@ fn the_checker_catches_every_seeded_fault_of_transfer_order() {
     for seed in 0..60 {
         let mut rng = Rng::with_seed(seed);
         let graph = random(&mut rng, 30);
-        let Outcome { schedule, transfers, plan, .. } = try_plan(&graph, Goal::LeastPeak, 0.01).unwrap();
+        let Outcome { schedule, transfers, plan, .. } =
+            try_plan(&graph, Goal::LeastPeak, 0.01).unwrap();
         assert!(run(&graph, &schedule, &transfers).is_some());
         for (index, original) in transfers.iter().enumerate() {
             let with = |start, wait| {
@@ -255,7 +262,8 @@ fn the_checker_catches_every_seeded_fault_of_transfer_order() {
                 Direction::Reload => with(original.start - 1, original.wait),
             };
             let longer = plan.clone().with_transfers(&graph, &longer);
-            let is_overrun = |error: lowwater::check::CheckError| error.to_string().contains("holds");
+            let is_overrun =
+                |error: lowwater::check::CheckError| error.to_string().contains("holds");
             overruns += usize::from(check(&graph, &longer).is_err_and(is_overrun));
         }
     }

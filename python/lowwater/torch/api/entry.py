@@ -71,7 +71,9 @@ def fit(
 
 
 def _optimizers(given: object, settings: Settings, is_trainer: bool) -> list[Optimizer]:
-    optimizers = [*given] if isinstance(given, list | tuple) else [given] * (given is not None)
+    optimizers: list[Any] = (
+        [*given] if isinstance(given, list | tuple) else [given] * (given is not None)
+    )
     if strangers := [it for it in optimizers if not isinstance(it, Optimizer)]:
         raise TypeError(f"optimizer is a {type(strangers[0]).__name__}, not a torch optimizer")
     if optimizers and (settings.total is None or is_trainer):
@@ -81,7 +83,9 @@ def _optimizers(given: object, settings: Settings, is_trainer: bool) -> list[Opt
     return optimizers
 
 
-def _fit_method(owner: object, name: str, settings: Settings, optimizers: list[Optimizer]) -> Fitted:
+def _fit_method(
+    owner: object, name: str, settings: Settings, optimizers: list[Optimizer]
+) -> Fitted:
     method = getattr(owner, name)
     fitted = Fitted(method.step if isinstance(method, Fitted) else method, settings, optimizers)
     if isinstance(method, Fitted) and method.job is not None:

@@ -32,7 +32,9 @@ if TYPE_CHECKING:
 class Fitted:
     """Calls `step` under a budget. A copy or a pickle keeps the budget and plans anew."""
 
-    def __init__(self, step: Callable[..., Any], settings: Settings, optimizers: Sequence[Optimizer] = ()) -> None:
+    def __init__(
+        self, step: Callable[..., Any], settings: Settings, optimizers: Sequence[Optimizer] = ()
+    ) -> None:
         functools.update_wrapper(self, step, updated=())
         self.step = step
         self._place: Place | None = None

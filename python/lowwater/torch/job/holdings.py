@@ -70,7 +70,9 @@ def bytes_of(tensor: Tensor, device: torch.device) -> int:
     """Of a sharded tensor, this rank's part."""
     if nn.parameter.is_lazy(tensor):
         return 0
-    parts = (part.coalesce().values() if part.is_sparse else part for part in subclasses.unwrap(tensor))
+    parts = (
+        part.coalesce().values() if part.is_sparse else part for part in subclasses.unwrap(tensor)
+    )
     return sum(devices.allocated_bytes(part.numel() * part.itemsize, device) for part in parts)
 
 

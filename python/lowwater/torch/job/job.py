@@ -34,6 +34,8 @@ from lowwater.torch.trace import CPU
 _LEAST_FLOORS, _AMPLE_FLOORS = 1.25, 2
 # Or this share of the total, if that is more, since state is cheaper to move than to repeat a step.
 _AMPLE_SHARE = 8
+# The smallest slice has a block of elements, in some eight tensors of float32.
+_LEAST_SLICE_ROOM = 32 * BLOCK_BYTES
 
 _owners: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Job]]" = weakref.WeakKeyDictionary()
 
@@ -89,7 +91,9 @@ class Job:
         assert self._limit is not None
         return self._limit
 
-    def observe(self, outcome: Outcome, plan: Callable[[], Plan | None]) -> Callable[[], Plan | None]:
+    def observe(
+        self, outcome: Outcome, plan: Callable[[], Plan | None]
+    ) -> Callable[[], Plan | None]:
         """Takes what a call came to, and gives its plan with the job's figures."""
         self._latest, division = (outcome, plan), self._division
         assert division is not None
@@ -228,7 +232,7 @@ class Job:
             habits.is_elementwise for habits in self._optimizers.values()
         )
         whole = max(taken.values(), default=0)
-        return min(whole, max(most, 32 * BLOCK_BYTES)) if may_slice else whole
+        return min(whole, max(most, _LEAST_SLICE_ROOM)) if may_slice else whole
 
     def step(self, optimizer: Optimizer, run: Callable[[], object]) -> None:
         residence, division = self._residence, self._division
@@ -258,7 +262,9 @@ class Job:
         for number, group in enumerate(optimizer.param_groups):
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 is_far = residence is not None and residence.is_far(Kind.STATE, weight)
-                share = Share(number, weight, None, residence.stream if residence and is_far else None)
+                share = Share(
+                    number, weight, None, residence.stream if residence and is_far else None
+                )
                 own = TEMPORARIES * bytes_of(weight, self._device) + fetched.get(id(weight), 0)
                 shares.append((share, own))
         return shares

@@ -44,7 +44,7 @@ def divide(
             yield piece
             piece, taken = [], 0
         weight = share.weight
-        alike = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
+        alike: list[Any] = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
         if count > room and may_slice and all(is_flat(t) for t in alike if _is_like(t, weight)):
             yield from slices(optimizer, share, in_blocks(weight, weight.nbytes * limit // count))
         else:
@@ -73,7 +73,9 @@ def step_piece(optimizer: Optimizer, piece: Sequence[Share], run: Callable[[], o
     try:
         optimizer.state = own
         for number, group in enumerate(groups):
-            group["params"] = [w for s, w in zip(piece, stand_ins, strict=True) if s.group == number]
+            group["params"] = [
+                w for s, w in zip(piece, stand_ins, strict=True) if s.group == number
+            ]
         run()
     finally:
         optimizer.state = state
@@ -81,8 +83,12 @@ def step_piece(optimizer: Optimizer, piece: Sequence[Share], run: Callable[[], o
             group["params"] = weights
 
     # Room for new state comes first, so that a full disk leaves no weight half kept.
-    homes = [_homes(state.get(s.weight, {}), own[w], w, s) for s, w in zip(piece, stand_ins, strict=True)]
-    for share, stand_in, home, (gradient, version) in zip(piece, stand_ins, homes, gradients, strict=True):
+    homes = [
+        _homes(state.get(s.weight, {}), own[w], w, s) for s, w in zip(piece, stand_ins, strict=True)
+    ]
+    for share, stand_in, home, (gradient, version) in zip(
+        piece, stand_ins, homes, gradients, strict=True
+    ):
         if stand_in is not share.weight:
             _keep(share.weight, stand_in, share)
             compat.increment_version(share.weight)
@@ -144,9 +150,15 @@ def _keep(kept: Tensor, made: Tensor, share: Share) -> None:
     made = made.detach()
     if isinstance(kept, FarTensor):
         count = made.nbytes if share.elements else kept.stowed.count
-        layout = (kept.dtype, 0, made.shape, (1,)) if share.elements else execution.layout_in_storage(kept)
+        layout = (
+            (kept.dtype, 0, made.shape, (1,))
+            if share.elements
+            else execution.layout_in_storage(kept)
+        )
         if (execution.layout_in_storage(made), made.untyped_storage().nbytes()) != (layout, count):
-            made = execution.on_storage(execution.empty_bytes(count, made.device), *layout).copy_(made)
+            made = execution.on_storage(execution.empty_bytes(count, made.device), *layout).copy_(
+                made
+            )
         kept.stowed.store(made.untyped_storage(), start * kept.itemsize)
     else:
         own = kept.detach().view(-1)[start:stop] if share.elements else kept.detach()

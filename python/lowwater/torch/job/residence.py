@@ -33,7 +33,9 @@ class Residence:
         for module in (module for model in models for module in model.modules()):
             buffers = compat.own_state(module)[1]
             buffers |= {k: b.to(self.stream.device) for k, b in buffers.items() if b is not None}
-        weights = [h for h in division.holdings if h.is_weight and isinstance(h.weight, nn.Parameter)]
+        weights = [
+            h for h in division.holdings if h.is_weight and isinstance(h.weight, nn.Parameter)
+        ]
         # All that leaves goes before anything comes back.
         for is_far in (True, False):
             for optimizer in optimizers:

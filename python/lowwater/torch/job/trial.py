@@ -39,13 +39,17 @@ def habits_of(optimizer: Optimizer, device: torch.device) -> Habits:
     if any(isinstance(member, Optimizer) for member in vars(optimizer).values()):
         raise ValueError(f"{refusal} wraps another: give that one, or use budget=")
     groups = enumerate(optimizer.param_groups)
-    kinds = [*dict.fromkeys(kind_of(n, w) for n, g in groups for w in g["params"] if w.requires_grad)]
+    kinds = [
+        *dict.fromkeys(kind_of(n, w) for n, g in groups for w in g["params"] if w.requires_grad)
+    ]
     run = partial(_run, optimizer, kinds, device)
     try:
         twin, whole = run(lambda _, shares: [shares])
         is_separable = _agree(whole, run(lambda _, shares: [[share] for share in shares])[1])
     except Exception as error:
-        raise ValueError(f"{refusal} cannot be stepped so ({headline(error)}): use budget=") from error
+        raise ValueError(
+            f"{refusal} cannot be stepped so ({headline(error)}): use budget="
+        ) from error
     if not is_separable:
         raise ValueError(f"{refusal} then gives other weights: use budget=")
     try:
@@ -66,7 +70,9 @@ def habits_of(optimizer: Optimizer, device: torch.device) -> Habits:
 def _halves(twin: Optimizer, shares: list[Share]) -> list[list[Share]]:
     def halves(share: Share) -> list[list[Share]]:
         count = share.weight.numel()
-        return slices(twin, share, [(0, count // 2), (count // 2, count)]) if count > 1 else [[share]]
+        return (
+            slices(twin, share, [(0, count // 2), (count // 2, count)]) if count > 1 else [[share]]
+        )
 
     return [half for share in shares for half in halves(share)]
 
@@ -79,7 +85,9 @@ def _run(
 ) -> tuple[Optimizer, list[Tensor]]:
     twin: Any = object.__new__(type(optimizer))
     plain = {k: v for k, v in vars(optimizer).items() if k not in ("step", "state")}
-    vars(twin).update({k: copy.copy(v) if isinstance(v, dict | list) else v for k, v in plain.items()})
+    vars(twin).update(
+        {k: copy.copy(v) if isinstance(v, dict | list) else v for k, v in plain.items()}
+    )
     settings = ({k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups)
     # A schedule may begin at a rate of nothing, which would hide any difference.
     twin.param_groups = [

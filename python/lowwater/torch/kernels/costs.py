@@ -146,7 +146,14 @@ def rates_of_card(name: str, has_tf32: bool) -> Rates:
     half, tf32, single, memory = _CARDS[next((c for c in _CARDS if c in words), _USUAL_CARD)]
     byte = round(half / memory)
     launch = round(half * 1e12 * _LAUNCH_SECONDS)
-    return Rates(byte, 2, byte, launch, round(half / _HOST_LINK), round(half / (tf32 if has_tf32 else single)))
+    return Rates(
+        byte,
+        2,
+        byte,
+        launch,
+        round(half / _HOST_LINK),
+        round(half / (tf32 if has_tf32 else single)),
+    )
 
 
 def link(device: torch.device, is_disk: bool) -> dict[str, Any]:

@@ -8,7 +8,14 @@ from lowwater.errors import BudgetError
 from lowwater.plan import Checkpoint, Plan, Reach, show_bytes
 from lowwater.torch.planning.budget import CALLERS_SCALARS
 from lowwater.torch.planning.limit import Limit
-from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, as_scheduled, checkpoints_of, search, traffic_of
+from lowwater.torch.planning.search import (
+    QUICK_EFFORT,
+    SEEDED_EFFORT,
+    as_scheduled,
+    checkpoints_of,
+    search,
+    traffic_of,
+)
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.trace import CPU
 
@@ -202,7 +209,10 @@ class Courses:
                 " and they cannot be dropped: let go of them, or try compile=True"
             )
         advice = self.limit.advice(
-            lambda far: known.course.lower(CALLERS_SCALARS, far).graph, self.device, budget, planned.peak_bytes
+            lambda far: known.course.lower(CALLERS_SCALARS, far).graph,
+            self.device,
+            budget,
+            planned.peak_bytes,
         )
         return self.limit.refusal(budget, least, cause, planned.outcome["proved"], advice)
 

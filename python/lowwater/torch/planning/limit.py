@@ -54,10 +54,14 @@ class Limit:
 
     def far(self, device: torch.device, most_bytes: int) -> dict[str, Any] | None:
         """The far place of a graph whose tensors have `most_bytes` in all."""
-        return self.offload and self.offload.far(device, most_bytes)
+        return self.offload.far(device, most_bytes) if self.offload else None
 
     def advice(
-        self, lower: Callable[[dict[str, Any]], _core.Graph], device: torch.device, budget: int, least: int
+        self,
+        lower: Callable[[dict[str, Any]], _core.Graph],
+        device: torch.device,
+        budget: int,
+        least: int,
     ) -> str:
         """What a far place would allow, or a larger one. `lower` gives the step's graph with it."""
         graph = lower(costs.link(device, is_disk=False))

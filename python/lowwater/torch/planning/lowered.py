@@ -136,7 +136,9 @@ class Lowered:
     def graph(self) -> _core.Graph:
         """The graph, to be planned by itself."""
         offload = self.around.offload
-        return self.graph_with(offload and offload.far(self.device, sum(self.bytes.values())))
+        return self.graph_with(
+            offload.far(self.device, sum(self.bytes.values())) if offload else None
+        )
 
     def graph_with(self, far: Record | None) -> _core.Graph:
         tensors, ops, outputs = [*self.tensors.values()], self.ops, []

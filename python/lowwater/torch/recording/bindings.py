@@ -33,7 +33,11 @@ empty_bytes, copy_bytes = execution.empty_bytes, execution.copy_bytes
 
 
 def window(
-    storage: UntypedStorage, skipped: int, layout: execution.Layout, is_conjugated: bool, is_negated: bool
+    storage: UntypedStorage,
+    skipped: int,
+    layout: execution.Layout,
+    is_conjugated: bool,
+    is_negated: bool,
 ) -> Tensor:
     """A tensor on `storage`, which lacks the first `skipped` bytes of the one that it lay on."""
     dtype, offset, shape, stride = layout

@@ -191,11 +191,15 @@ def _view(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     base: FarTensor = args[0]
     with compat.without_dispatch_modes():
         storage = torch.UntypedStorage(base.stowed.count, device="meta")
-        views = op(execution.on_storage(storage, *execution.layout_in_storage(base)), *args[1:], **kwargs)
+        views = op(
+            execution.on_storage(storage, *execution.layout_in_storage(base)), *args[1:], **kwargs
+        )
     if any(view.is_conj() or view.is_neg() for view in leaves(views)):
         return _call(op, args, kwargs, FarTensor.fetched)
     with torch.inference_mode(base.is_inference()):  # A view shares its base's version.
-        return map_leaves(views, lambda view: FarTensor(base.stowed, execution.layout_in_storage(view)))
+        return map_leaves(
+            views, lambda view: FarTensor(base.stowed, execution.layout_in_storage(view))
+        )
 
 
 def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

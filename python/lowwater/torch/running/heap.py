@@ -10,6 +10,7 @@ import platform
 
 import psutil
 
+from lowwater import _core
 from lowwater.torch.kernels import devices
 from lowwater.torch.trace import CPU
 
@@ -41,6 +42,7 @@ class _Heap:
         """From now on none leaves a hole, which is slower."""
         if _glibc is not None:
             _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
+            _core.prefer_huge_pages()
 
     def start_step(self) -> None:
         self._before = None

@@ -19,7 +19,7 @@ from lowwater.torch import compat
 from lowwater.torch.kernels import costs, devices, execution
 from lowwater.torch.trace import CPU
 
-BLOCK_BYTES = 256 << 10
+BLOCK_BYTES = 64 << 10
 """A transfer covers whole blocks of a parcel."""
 
 # Pinning is slow, so the pool is pinned as it is first used, this much at a time.
@@ -306,7 +306,11 @@ class Trip:
 
     def __init__(self, place: Place, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        self._count, self._device, self._layout = storage.nbytes(), tensor.device, execution.layout_in_storage(tensor)
+        self._count, self._device, self._layout = (
+            storage.nbytes(),
+            tensor.device,
+            execution.layout_in_storage(tensor),
+        )
         self._parcel = place.reserve(self._count)
         self.wait = self._parcel.write(storage).wait
 
@@ -314,5 +318,3 @@ class Trip:
         storage = execution.empty_bytes(self._count, self._device)
         self.wait = self._parcel.read(storage).wait
         return execution.on_storage(storage, *self._layout)
-
-

@@ -73,7 +73,7 @@ class Stream:
         self._ahead: dict[_Load, _Move] = {}
         self._latest: tuple[_Load | None, _Load | None] = (None, None)
         self._followers: dict[tuple[_Load | None, _Load | None], _Load] = {}
-        """What came after each pair of loads. One alone would not tell a forward from a backward."""
+        """What came after each pair of loads. One alone is ambiguous: a backward turns round."""
         _streams.add(self)
 
     @property
@@ -101,7 +101,11 @@ class Stream:
         return found.storage
 
     def store(self, stowed: Stowed, storage: UntypedStorage, start: int) -> None:
-        self._ahead = {load: it for load, it in self._ahead.items() if not _overlaps(it, stowed, start, len(storage))}
+        self._ahead = {
+            load: it
+            for load, it in self._ahead.items()
+            if not _overlaps(it, stowed, start, len(storage))
+        }
         self._behind.append(_Move(stowed, start, storage, stowed.parcel.write(storage, start)))
         self.behind_bytes += len(storage)
 
@@ -141,9 +145,10 @@ class Stream:
                 break
             (name, start, stop), latest = load, (latest[1], load)
             stowed, room = self.by_name.get(name), room - (stop - start)
-            if room >= 0 and stowed is not None and stowed.version and stop <= stowed.count:
-                if not any(_overlaps(move, stowed, start, stop - start) for move in self._behind):
-                    expected[load] = stowed
+            if room < 0 or stowed is None or not stowed.version or stop > stowed.count:
+                continue
+            if not any(_overlaps(move, stowed, start, stop - start) for move in self._behind):
+                expected[load] = stowed
         self._ahead = {load: it for load, it in self._ahead.items() if load in expected}
         for load, stowed in expected.items():
             if load not in self._ahead:

@@ -62,6 +62,26 @@ def first_that_fits(
     return min(missed, key=lambda found: found[1])
 
 
+Found = tuple[Lowered, "_core.Planned"]
+
+
+def quickest_that_fits(
+    variants: Iterator[Lowered], budget: int, attempt: Callable[[Lowered], tuple[Found, int]]
+) -> Found:
+    """The first that fits, unless it is in slices anyway and finer ones would offload less."""
+
+    def time(found: Found) -> float:
+        return found[0].cost * (1 + found[1]["added_cost"])
+
+    best, _ = first_that_fits(variants, budget, attempt)
+    while best[0].trace.is_split and best[1]["transfers"] and (finer := next(variants, None)):
+        found, peak = attempt(finer)
+        if peak > budget or time(found) >= time(best):
+            break
+        best = found
+    return best
+
+
 @dataclass
 class Planner:
     """Remembers the schedules found for each structure of graph, for use at other sizes."""
@@ -81,7 +101,10 @@ class Planner:
             known.sort(key=lambda schedule: sum(lowered.ops[op]["cost"] for op in schedule))
             tried = []
             # Offloading could make the plain order fit, where a known schedule is quicker.
-            for schedule, most in [(list(range(len(lowered.ops))), None), *((s, budget) for s in known)]:
+            for schedule, most in [
+                (list(range(len(lowered.ops))), None),
+                *((s, budget) for s in known),
+            ]:
                 tried.append((_core.check(lowered.graph, schedule, most), schedule))
                 if tried[-1][0] <= budget:
                     return as_scheduled(lowered.graph, schedule, budget)
@@ -107,7 +130,10 @@ class Planner:
         known = self._lowest.get(lowered.structure)
         options: dict[str, Any] = {"least": least, "strategy": self.strategy}
         if known is not None and self.strategy == "search":
-            if _core.check(lowered.graph, known["schedule"], known["peak_bytes"]) <= known["peak_bytes"]:
+            if (
+                _core.check(lowered.graph, known["schedule"], known["peak_bytes"])
+                <= known["peak_bytes"]
+            ):
                 return as_scheduled(lowered.graph, known["schedule"], known["peak_bytes"])
             options |= {"known": known["schedule"], "effort": SEEDED_EFFORT}
         outcome = self._lowest[lowered.structure] = search(lowered.graph, **options)

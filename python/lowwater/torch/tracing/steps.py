@@ -67,7 +67,7 @@ def steps_of(
         read_later.difference_update(operator.writes)
         read_later.update(operator.reads)
         moves = []
-        for stage, value in reversed(sorted(stages.get(position, ()), key=lambda it: it[0])):
+        for stage, value in sorted(stages.get(position, ()), key=lambda it: it[0])[::-1]:
             moves.append(Move(stage, value, value not in read_later, value not in moved_later))
             live += lowered.bytes[value] * (moves[-1].frees_near - (stage is Stage.RELOAD))
             moved_later.add(value)

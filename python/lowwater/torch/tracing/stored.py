@@ -28,5 +28,7 @@ def search(graph: _core.Graph, **options: Any) -> "_core.Planned":
     outcome = searching.search(graph, **options)
     with suppress(OSError):  # The step runs as well without it.
         path.parent.mkdir(parents=True, exist_ok=True)
-        _core.write_file(path, json.dumps([outcome["schedule"], outcome["peak_bytes"], outcome["proved"]]))
+        _core.write_file(
+            path, json.dumps([outcome["schedule"], outcome["peak_bytes"], outcome["proved"]])
+        )
     return outcome

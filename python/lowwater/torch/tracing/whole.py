@@ -161,7 +161,7 @@ class WholeSteps:
         # Schedules from other sizes usually do. Only a search from scratch may refuse.
         passes = (True, False) if limit.granted else (False,)
         for quick, variants in zip(passes, tee(chain([unsplit], splits)), strict=False):
-            (lowered, outcome), _ = planner.first_that_fits(
+            lowered, outcome = planner.quickest_that_fits(
                 variants, budget, partial(attempt, quick=quick)
             )
             if outcome["fits"]:

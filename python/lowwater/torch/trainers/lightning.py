@@ -11,4 +11,10 @@ def step_of(trainer: Any) -> Place | None:
         return None
     # The trainer meets its module only in `fit`, and calls it through the strategy.
     strategy = trainer.strategy
-    return Place(strategy, "training_step", "setup_optimizers", lambda: strategy.optimizers, lambda: [strategy.lightning_module])
+    return Place(
+        strategy,
+        "training_step",
+        "setup_optimizers",
+        lambda: strategy.optimizers,
+        lambda: [strategy.lightning_module],
+    )

@@ -56,4 +56,3 @@ impl Draft {
         (self.proof.peak_bytes.max(budget), self.proof.added_cost)
     }
 }
-

@@ -49,12 +49,8 @@ impl Gap {
 pub(super) type Preference = fn(&Gap) -> i64;
 
 /// Belady's rule comes first. The others matter where few tensors differ much in size.
-pub(super) const PREFERENCES: [Preference; 4] = [
-    |gap| gap.steps.end as i64,
-    |gap| gap.steps.len() as i64,
-    |gap| -gap.bytes,
-    |gap| gap.bytes,
-];
+pub(super) const PREFERENCES: [Preference; 4] =
+    [|gap| gap.steps.end as i64, |gap| gap.steps.len() as i64, |gap| -gap.bytes, |gap| gap.bytes];
 
 /// A schedule with nothing offloaded.
 pub(super) struct Gaps<'g> {
@@ -75,8 +71,10 @@ impl<'g> Gaps<'g> {
         let (tensors, count) = (graph.tensors(), schedule.len());
         let bytes = |tensor: TensorId| tensors[tensor].bytes as i64;
         // Going backwards: each tensor's next read, and the gaps of its copy that were met.
-        let mut next: IndexVec<TensorId, _> =
-            tensors.iter().map(|tensor| tensor.is_output.then(|| count.saturating_sub(1))).collect();
+        let mut next: IndexVec<TensorId, _> = tensors
+            .iter()
+            .map(|tensor| tensor.is_output.then(|| count.saturating_sub(1)))
+            .collect();
         let mut of_copy: IndexVec<TensorId, Vec<Gap>> = index_vec![Vec::new(); tensors.len()];
         let mut live: i64 = tensors.indices().filter(|&t| next[t].is_some()).map(bytes).sum();
         let (mut levels, mut gaps) = (vec![0; count], Vec::new());
@@ -84,7 +82,7 @@ impl<'g> Gaps<'g> {
         schedule.iter().enumerate().rev().for_each(|(step, &op)| first_run[op] = step);
         let gap = |tensor: TensorId, used: usize, steps: Range<usize>| {
             let (bytes, first_bytes) = (bytes(tensor), bytes(tensor));
-let gap = Gap { tensor, bytes, since: 0, is_remade: false, used, steps, first_bytes };
+            let gap = Gap { tensor, bytes, since: 0, is_remade: false, used, steps, first_bytes };
             (tensors[tensor].may_leave && !gap.steps.is_empty() && gap.steps.end > used)
                 .then_some(gap)
         };
@@ -113,7 +111,8 @@ let gap = Gap { tensor, bytes, since: 0, is_remade: false, used, steps, first_by
                     continue;
                 };
                 let found = gap(read, step, step + usize::from(lent.is_none())..until);
-                of_copy[read].extend(found.map(|it| Gap { first_bytes: lent.unwrap_or(it.bytes), ..it }));
+                of_copy[read]
+                    .extend(found.map(|it| Gap { first_bytes: lent.unwrap_or(it.bytes), ..it }));
             }
             levels[step] = live + own;
         }

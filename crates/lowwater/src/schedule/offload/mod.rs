@@ -12,8 +12,8 @@ use super::search::{Found, Search};
 use crate::check::replay;
 use crate::graph::{FarSpec, Graph, OpId, TensorId};
 use boundaries::Ascent;
-pub use draft::transfers_for;
 use draft::Draft;
+pub use draft::transfers_for;
 use reloading::Reloading;
 
 /// A graph of up to this many operators is searched more widely, which costs it next to nothing.
@@ -21,7 +21,9 @@ const SMALL_OPS: usize = 24;
 /// How often the budget is halved, towards the least that adds no more than a forward.
 const BISECTIONS: usize = 5;
 /// The share of the effort for annealing beside reloads, whose chains are short.
-const POLISH_EFFORT: f64 = 0.25;
+const POLISH_EFFORT: f64 = 0.2;
+/// Annealing seldom lowers a greedy plan's cost by more than this factor.
+const NEAR: f64 = 1.5;
 
 /// Chooses among keeping, repeating and offloading, with `plain` to search for repeats.
 pub(super) struct Offloading<'a> {
@@ -99,7 +101,7 @@ impl Offloading<'_> {
         };
         let near = bytes(&|it| !it.may_leave && it.writer.is_some_and(|op| ops[op].repeatable));
         let has_room = self.far.capacity.is_none_or(|room| room >= bytes(&|it| it.may_leave));
-        let (peak, is_small) = (bare.proof.peak_bytes, ops.len() <= SMALL_OPS);
+        let (peak, is_small) = (bare.proof.peak_bytes, self.is_small());
         if peak <= self.peak_bound().0 || has_room && near <= peak / 100 && !is_small {
             return bare;
         }
@@ -128,7 +130,8 @@ impl Offloading<'_> {
         if best.rank(budget) <= (budget, 0.0) {
             return best;
         }
-        let (is_crowded, mut tried) = (best.is_crowded(budget), vec![Vec::new(), best.sent.clone()]);
+        let (is_crowded, mut tried) =
+            (best.is_crowded(budget), vec![Vec::new(), best.sent.clone()]);
         let mut try_sending = |best: Draft, sent: Vec<TensorId>| {
             let is_new = !tried.contains(&sent);
             let found = is_new.then(|| self.beside_reloads(&sent, budget, |it| it.greedy(budget)));
@@ -144,18 +147,26 @@ impl Offloading<'_> {
             let sent = draft.sent.clone();
             best = try_sending(best.or_better([draft], budget), sent);
         }
-        if is_crowded {
-            best = self.boundaries(&unrepeated.schedule, budget).into_iter().fold(best, try_sending);
+        let alone = self.draft(self.plain.greedy(budget).schedule, budget);
+        let alone_rank = alone.rank(budget);
+        // Segments repeat most of a forward, and help only where that is a gain.
+        let is_cheap =
+            alone_rank <= (budget, self.plain.forward_cost() as f64 / self.total_cost() / 2.0);
+        best = best.or_better([alone], budget);
+        if is_crowded && !(is_cheap && best.sent.is_empty()) {
+            best =
+                self.boundaries(&unrepeated.schedule, budget).into_iter().fold(best, try_sending);
         }
 
         // Repeats that fill the budget leave a transfer no room to run beside them.
         let largest = best.sent.iter().map(|&sent| self.graph.tensors()[sent].bytes).max();
-        if let Some(largest) = largest.filter(|_| best.proof.repeats > 0 && best.is_crowded(budget)) {
+        if let Some(largest) = largest.filter(|_| best.proof.repeats > 0 && best.is_crowded(budget))
+        {
             let tighter = budget.saturating_sub(largest);
             let eased = self.beside_reloads(&best.sent, budget, |search| search.greedy(tighter));
             best = best.or_better(eased, budget);
         }
-        if polishes { self.polish(best, budget) } else { best }
+        if polishes { self.polish(best, budget, alone_rank.1) } else { best }
     }
 
     /// Those of segments that just fit, of smaller ones, and of the least that the link hides.
@@ -164,7 +175,8 @@ impl Offloading<'_> {
         let ascent = Ascent::new(self.graph, unrepeated, peak_step.unwrap_or(0));
         let room = budget.saturating_sub(self.draft(unrepeated.to_vec(), 0).proof.peak_bytes);
         let is_hidden = |sent: &Vec<TensorId>| {
-            sent.iter().map(|&it| self.graph.tensors()[it].bytes).sum::<u64>() <= self.hidden_bytes()
+            sent.iter().map(|&it| self.graph.tensors()[it].bytes).sum::<u64>()
+                <= self.hidden_bytes()
         };
         let growing = std::iter::successors(Some(room.max(budget / 16)), |&most| {
             most.checked_add(most / 2 + 1).filter(|&most| most / 256 <= budget)
@@ -180,17 +192,20 @@ impl Offloading<'_> {
         bytes.unwrap_or(u64::MAX).min(self.far.capacity.unwrap_or(u64::MAX))
     }
 
-    /// Anneals the repeats beside the reloads of `best`, and alone if that could beat it.
-    fn polish(&self, best: Draft, budget: u64) -> Draft {
+    /// Anneals the repeats beside the reloads of `best`, and alone if a greedy plan that adds
+    /// `alone_cost` came near.
+    fn polish(&self, best: Draft, budget: u64, alone_cost: f64) -> Draft {
         let fits = best.proof.peak_bytes <= budget;
         let beside = (fits && best.proof.repeats > 0 && !best.sent.is_empty())
             .then(|| self.beside_reloads(&best.sent, budget, |it| it.polished(budget)));
-        let best = best.or_better(beside.flatten(), budget);
-        let cost = best.proof.added_cost * self.total_cost();
-        let may_win = self.plain.peak_bound().0 <= budget
-            && (!fits || (self.plain.rough_cost_bound(budget) as f64) < cost);
+        let is_near = !fits || alone_cost < NEAR * best.proof.added_cost || self.is_small();
+        let may_win = is_near && self.plain.peak_bound().0 <= budget;
         let alone = may_win.then(|| self.draft(self.plain.polished(budget).schedule, budget));
-        best.or_better(alone, budget)
+        best.or_better(beside.flatten(), budget).or_better(alone, budget)
+    }
+
+    fn is_small(&self) -> bool {
+        self.graph.ops().len() <= SMALL_OPS
     }
 
     fn wider_budgets(&self, budget: u64, plain_peak: u64, is_crowded: bool) -> Vec<u64> {
@@ -201,7 +216,7 @@ impl Offloading<'_> {
             budgets.push(self.plain.peak_at_price(2 * (drag_per_mib + link_cost_per_mib)));
             budgets.push(budget.saturating_add(self.hidden_bytes()));
         }
-        if self.graph.ops().len() <= SMALL_OPS {
+        if self.is_small() {
             let excess = plain_peak.saturating_sub(budget);
             budgets.extend((1..8).map(|eighths| budget + excess / 8 * eighths));
         }

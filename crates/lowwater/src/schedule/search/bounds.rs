@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Search, signed};
+use super::Search;
 use crate::graph::{FarSpec, OpId};
 use crate::schedule::cut::{cost_bound, peak_bound, priced};
 use crate::schedule::problem::Candidate;
@@ -57,12 +57,6 @@ impl Search<'_> {
     fn priced(&self, price: u64) -> (i128, i64) {
         let mut meter = self.watch.meter(self.work.pass / 4);
         self.base().1.map_or((0, 0), |pivot| priced(&self.problem, pivot, price, &mut meter))
-    }
-
-    /// A cost that every schedule within `budget` adds, from the most crowded step alone.
-    pub fn rough_cost_bound(&self, budget: u64) -> i128 {
-        let (budget, mut meter) = (signed(budget), self.watch.meter(self.work.pass / 4));
-        self.base().1.map_or(0, |pivot| cost_bound(&self.problem, pivot, budget, &mut meter))
     }
 
     /// A cost that every schedule within `budget` adds. `near` is one of them.

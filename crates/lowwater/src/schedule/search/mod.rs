@@ -89,7 +89,10 @@ impl<'a> Search<'a> {
         Self {
             problem,
             watch,
-            limits: Limits { threads: NonZeroUsize::new(limits.thread_count().min(CHAINS)), ..*limits },
+            limits: Limits {
+                threads: NonZeroUsize::new(limits.thread_count().min(CHAINS)),
+                ..*limits
+            },
             work,
             base: OnceLock::new(),
             checkpointed: OnceLock::new(),
@@ -157,7 +160,11 @@ impl<'a> Search<'a> {
     pub fn polished(&self, budget: u64) -> Found {
         let budget = signed(budget);
         let seeds = self.seeds(&[self.checkpointed()], budget, i128::MAX);
-        if seeds[0].peak > budget { self.found(&seeds[0], 0, false) } else { self.polish(&seeds, budget) }
+        if seeds[0].peak > budget {
+            self.found(&seeds[0], 0, false)
+        } else {
+            self.polish(&seeds, budget)
+        }
     }
 
     pub fn forward_cost(&self) -> i128 {
