@@ -80,7 +80,10 @@ def stack(folder: str) -> None:
 def job(name: str, total: int, cap: int, folder: str) -> None:
     """Runs in a process of its own. With no total it is the peer."""
     if name == "gpt2":
-        from transformers import AutoTokenizer, GPT2LMHeadModel
+        from transformers import AutoTokenizer, GPT2LMHeadModel, logging
+
+        logging.disable_progress_bar()
+        logging.set_verbosity_error()
 
         text = "\n".join(text for text in topics.values() if len(text) > 3000)[:40_000]
         ids = AutoTokenizer.from_pretrained("openai-community/gpt2")(text, verbose=False).input_ids

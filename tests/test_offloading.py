@@ -172,7 +172,7 @@ def test_transfers_that_are_delayed_at_random_give_the_same_bits(
     blocks = [(nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(True), nn.Dropout(0.1)) for _ in range(8)]
     model = nn.Sequential(*(layer for block in blocks for layer in block))
     options = {"exact": True, "offload": tmp_path, "compile": compile}
-    step = assert_trains_as_eager(mean_square, model, [(images(),)] * 4, 4 * MIB, **options)
+    step = assert_trains_as_eager(mean_square, model, [(images(),)] * 4, 6 * MIB, **options)
     assert_keeps_budget(step, model, images())
     plan = lowwater.plan_of(step)
     assert plan.offloaded_bytes

@@ -26,6 +26,7 @@ class Planned(TypedDict):
     proved: bool
     schedule: list[int]
     transfers: list[tuple[int, bool, int, int]]
+    kept_bytes: int | None
     repeats: int
     offloaded_bytes: int
     traffic: str | None

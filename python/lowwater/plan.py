@@ -184,10 +184,7 @@ class Plan:
         lines.append(
             f"measured {measured}; " * bool(measured) + f"the peak is at {self.peak_cause}"
         )
-        if self.traffic:
-            lines.append(f"it keeps what fits, {self.traffic}")
-        if self.job:
-            lines.append(self.job)
+        lines += filter(None, (self.traffic, self.job))
         if self.split:
             lines.append(_IN_SLICES)
         lines += [f"keeps {c.tensor} ({show_bytes(c.bytes)}) {c.module}" for c in self.checkpoints]

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use lowwater::arena::lifetimes;
 use lowwater::check::{replay, replay_with};
 use lowwater::graph::{self, OpId};
 use lowwater::plan::{Direction, Plan, Transfer};
 use lowwater::schedule::transfers_for;
-use lowwater::{Goal, Limits, Options, PlanError, Strategy, collectives, format};
+use lowwater::{Goal, Limits, Options, Outcome, PlanError, Strategy, collectives, format};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
@@ -146,13 +147,16 @@ pub fn plan<'py>(
         Err(error) => return Err(bad_input(error)),
     };
     let schedule: Vec<_> = outcome.schedule.iter().map(|op| op.index()).collect();
-    let checkpoints: Option<Vec<_>> =
-        outcome.checkpoints.map(|chosen| chosen.tensors.iter().map(|t| t.index()).collect());
+    let checkpoints: Option<Vec<_>> = outcome
+        .checkpoints
+        .as_ref()
+        .map(|chosen| chosen.tensors.iter().map(|t| t.index()).collect());
     let result = PyDict::new(py);
     result.set_item("fits", proved.is_none())?;
     result.set_item("proved", proved == Some(true))?;
     result.set_item("schedule", schedule)?;
     result.set_item("transfers", Vec::from_iter(outcome.transfers.iter().map(row)))?;
+    result.set_item("kept_bytes", outcome.traffic.map(|_| kept_bytes(graph, &outcome)))?;
     result.set_item("repeats", outcome.schedule.len() - graph.ops().len())?;
     result.set_item("offloaded_bytes", outcome.traffic.map_or(0, |it| it.offloaded_bytes))?;
     result.set_item("traffic", outcome.traffic.map(|it| it.to_string()))?;
@@ -167,6 +171,13 @@ pub fn plan<'py>(
     result.set_item("checkpoints", checkpoints)?;
     result.set_item("plan_json", format::plan_to_json(&Plan { ranks: vec![outcome.plan] }))?;
     Ok(result)
+}
+
+/// What the forward has made, and the backward finds near.
+fn kept_bytes(graph: &graph::Graph, outcome: &Outcome) -> u64 {
+    let turn = outcome.schedule.iter().position(|&op| graph.ops()[op].phase > 0);
+    let copies = lifetimes(graph, &outcome.schedule, &outcome.transfers).into_iter();
+    copies.filter(|copy| copy.first < turn && turn <= copy.last).map(|copy| copy.bytes).sum()
 }
 
 /// Replays a schedule of operator indices, and returns its peak in bytes. With a `budget`, and a

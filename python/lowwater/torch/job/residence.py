@@ -19,6 +19,7 @@ class Residence:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self._far: set[tuple[Kind, int]] = set()
+        self._moves_weights = False
         self._hooks: list[RemovableHandle] = []
 
     def is_far(self, kind: Kind, weight: Tensor) -> bool:
@@ -30,9 +31,10 @@ class Residence:
         self.release()
         self.stream.window = division.window
         self._far = {(holding.kind, id(holding.weight)) for holding in division.far}
+        self._moves_weights = any(holding.is_weight for holding in division.far)
         for module in (module for model in models for module in model.modules()):
             buffers = compat.own_state(module)[1]
-            buffers |= {k: b.to(self.stream.device) for k, b in buffers.items() if b is not None}
+            buffers |= {k: self._near(b) for k, b in buffers.items() if b is not None}
         weights = [
             h for h in division.holdings if h.is_weight and isinstance(h.weight, nn.Parameter)
         ]
@@ -78,7 +80,13 @@ class Residence:
             if isinstance(tensor, FarTensor):
                 return tensor if is_far else tensor.fetched()
             if not (is_far and can_stow(tensor)):
-                return tensor.to(self.stream.device)  # A model may start on the host.
+                return self._near(tensor)
             far = FarTensor.of(tensor, self.stream, name)
         self.stream.settle()
         return far
+
+    def _near(self, tensor: Tensor) -> Tensor:
+        """A model may start on the host, or in a mapped file that any one weight would keep."""
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        is_borrowed = is_plain and not (tensor.untyped_storage().resizable() or tensor.is_shared())
+        return tensor.to(self.stream.device, copy=is_borrowed and self._moves_weights)

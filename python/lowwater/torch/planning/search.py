@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowwater import _core
-from lowwater.plan import Checkpoint
+from lowwater.plan import Checkpoint, show_bytes
 from lowwater.progress import progress
 
 SEEDED_EFFORT = 0.05
@@ -29,6 +29,9 @@ def as_scheduled(graph: _core.Graph, schedule: list[int], budget: int | None) ->
 
 
 def traffic_of(outcome: "_core.Planned") -> str:
-    if outcome["traffic"] is None:
+    if (kept := outcome["kept_bytes"]) is None:
         return ""
-    return f"repeats {outcome['repeats']:,} calls, and offloads {outcome['traffic']}"
+    return (
+        f"keeps {show_bytes(kept)} for the backward, repeats {outcome['repeats']:,} calls, and"
+        f" offloads {outcome['traffic']}"
+    )
