@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from training import assert_same, assert_trains_as_eager, gradients, mean_square, measured_peak
 
 import lowwater
+from lowwater.torch.recording import first_runs
 
 ROWS, NARROW, WIDE = 1024, 8, 256
 WIDE_BYTES = ROWS * WIDE * 4
@@ -146,3 +147,25 @@ def test_a_transform_may_make_a_nodes_call_twice(derive, budget):
         torch.manual_seed(0)
         found.append(derive(step, model, x))
     assert_same(*found)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "form"),
+    [
+        ((301, 37), torch.contiguous_format),
+        ((5, 19, 77), torch.contiguous_format),
+        ((3, 33, 17, 9), torch.contiguous_format),
+        ((3, 33, 17, 9), torch.channels_last),
+        ((300, 21, 1, 1), torch.channels_last),
+        ((2, 7, 5, 6, 7), torch.channels_last_3d),
+    ],
+)
+def test_a_batch_norm_is_repeated_from_its_statistics_with_the_same_bits(shape, form, affine):
+    x = (torch.randn(shape) * 7 + 3).contiguous(memory_format=form)
+    vectors = [torch.randn(shape[1]) if affine else None for _ in range(2)]
+    args = (x, *vectors, None, None, True, 0.1, 1e-5)
+    results, repeat = first_runs.start_of(torch.ops.aten.native_batch_norm.default)(args, None)
+    again = repeat(*args)
+    assert_same(again, results)
+    assert again[0].stride() == results[0].stride()

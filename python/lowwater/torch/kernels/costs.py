@@ -49,6 +49,8 @@ _PASSES = {
     "softmax|group_norm|upsample|gelu|erf|tanh|sigmoid|silu|exp": 4,
     "norm|cat": 2,
 }
+NORMALISING_PASSES = 2
+"""A batch norm that is repeated from its statistics."""
 
 # Nominal peaks, not measured here: dense TFLOP/s in 16 bits, in TF32 and in float32, and TB/s.
 _CARDS = {

@@ -1,6 +1,6 @@
 """What the recorder must know of each operator. It asks once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +10,8 @@ import torch
 from lowwater.torch import compat
 from lowwater.torch.compat import OpOverload, aten
 from lowwater.torch.kernels import costs, operators
+from lowwater.torch.recording.first_runs import Start, start_of
 from lowwater.torch.running import draws
-
-Start = Callable[[Sequence[Any], dict[str, Any] | None], tuple[Any, Callable[..., Any] | None]]
 
 _UNWRITTEN = {
     aten.empty,
@@ -90,7 +89,7 @@ def describe(op: Any) -> Description:
     return Description(
         name=str(op).removesuffix(".default"),
         kernel=operators.quickest(op),
-        start=partial(draws.draw_repeatably, op) if is_random else _start_of(op),
+        start=partial(draws.draw_repeatably, op) if is_random else start_of(op),
         flops=partial(costs.flops_both_ways, op) if costs.has_flops(op) else None,
         written=tuple((names.index(name), name) for name in written),
         statistics_switch=switch,
@@ -101,26 +100,11 @@ def describe(op: Any) -> Description:
         is_random=is_random,
         leaves_unwritten=packet in _UNWRITTEN,
         is_staged=operators.is_staged(op),
-        passes=costs.passes(str(op)),
+        passes=costs.NORMALISING_PASSES
+        if op is aten.native_batch_norm.default
+        else costs.passes(str(op)),
         gathers=packet in _GATHERING,
         may_widen=op in PRODUCTS or op is aten.convolution.default,
         may_widen_gradient=op in _WIDE_GRADIENTS,
         factors_at=1 if op is aten._sparse_addmm.default else PRODUCTS.get(op),
     )
-
-
-def _start_of(op: OpOverload) -> Start | None:
-    return partial(_in_this_grad_mode, op) if op.overloadpacket is aten.mkldnn_rnn_layer else None
-
-
-def _in_this_grad_mode(
-    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any] | None
-) -> tuple[Any, Callable[..., Any]]:
-    """oneDNN's LSTM keeps what its backward needs only while gradients are enabled."""
-    is_enabled = torch.is_grad_enabled()
-
-    def repeat(*args: Any, **kwargs: Any) -> Any:
-        with torch.set_grad_enabled(is_enabled):
-            return op(*args, **kwargs)
-
-    return op(*args, **kwargs or {}), repeat
