@@ -73,7 +73,8 @@ def stack(folder: str) -> None:
         added = 0 if name == "eager" else lowwater.plan_of(step).extra_flops
         print(
             f"  {name:12} {peak / MIB:6.1f} MiB {added:5.0%} more FLOPs;"
-            f" first {seconds[name][0]:.2f} s, then {statistics.median(seconds[name][2:]):.2f} s; bitwise: {is_same}"
+            f" first {seconds[name][0]:.2f} s,"
+            f" then {statistics.median(seconds[name][2:]):.2f} s; bitwise: {is_same}"
         )
 
 

@@ -50,7 +50,7 @@ def _batch_norm(args: Sequence[Any], _kwargs: dict[str, Any] | None) -> Ran:
 def _normalise(
     statistics: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Both modes end in one kernel, `x * scale + (bias - mean * scale)`, so the bits are the same."""
+    """Both modes end in `x * scale + (bias - mean * scale)`, so the bits are the same."""
     mean, inverse = (row.clone() for row in statistics)
     scale = inverse if weight is None else inverse * weight
     ones = torch.ones_like(mean)
