@@ -106,7 +106,7 @@ def full() -> None:
         Holding(k, w, n * w.nbytes, True) for k, n in copies.items() for w in model.parameters()
     ]
     # With all of its gradients and state far, and its weights near.
-    division = Division(total, held, 0).meeting(Wants(0, total), capacity=2**62)
+    division = Division(total, held).meeting(Wants(0, total), capacity=2**62)
     print(f"Llama 3.2 3B with AdamW, 2 x 4,096 tokens\n  {division}")
     predict(traced(model, 2, 4096), division.step_bytes)
 

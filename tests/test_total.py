@@ -274,3 +274,17 @@ def test_hooks_fire_once_and_a_closure_runs_once(tmp_path):
 
     assert all(optimizer.step(closure).dim() == 0 for _ in range(3))
     assert calls == ["step", "gradient"] * 3
+
+
+def test_weights_that_begin_to_train_later_are_counted(tmp_path):
+    models = [wide(), wide()]
+    optimizers = [ADAM(model[:3].parameters()) for model in models]
+    for model in models:
+        model[3:].requires_grad_(False)
+    lowwater.fit(models[0], total=16 * MIB, optimizer=optimizers[0], offload=tmp_path)
+    for model, optimizer in zip(models, optimizers, strict=True):
+        train(mean_square, model, optimizer, 2)
+        optimizer.add_param_group({"params": model[3:].requires_grad_().parameters()})
+        train(mean_square, model, optimizer, 2)
+    assert far_bytes(everything(models[0], optimizers[0])) > 18 * MIB
+    assert_same(*map(everything, models, optimizers))

@@ -10,6 +10,8 @@ from lowwater.torch.job.holdings import Holding, Kind
 _WINDOW_TENSORS, _WINDOW_SHARE = 4, 16
 # A step whose needs are unknown leaves this share of the total, at most, to what could be far.
 _FIRST_SHARE = 4
+# Inputs may double, within this share of the total, before the budget has to change.
+_GROWTH_SHARE = 64
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,14 @@ class Wants:
 class Division:
     total: int
     holdings: Sequence[Holding]
-    beside: int
-    """The bytes of the inputs, and of what outlives a step."""
+    inputs: int = 0
+    outliving: int = 0
+    """What a step leaves behind."""
     far: Sequence[Holding] = ()
+
+    @property
+    def beside(self) -> int:
+        return self.inputs + min(self.inputs, self.total // _GROWTH_SHARE) + self.outliving
 
     @property
     def far_bytes(self) -> int:

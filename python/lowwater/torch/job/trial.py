@@ -33,7 +33,7 @@ def kind_of(group: int, weight: Tensor) -> _Kind:
     return group, weight.dim(), weight.dtype
 
 
-def habits_of(optimizer: Optimizer, device: torch.device) -> Habits:
+def habits_of(optimizer: Optimizer, known: Habits | None = None) -> Habits:
     """Refuses an optimizer whose step for one weight depends on the others."""
     refusal = f"total= steps an optimizer a few weights at a time, and {type(optimizer).__name__}"
     if any(isinstance(member, Optimizer) for member in vars(optimizer).values()):
@@ -42,7 +42,9 @@ def habits_of(optimizer: Optimizer, device: torch.device) -> Habits:
     kinds = [
         *dict.fromkeys(kind_of(n, w) for n, g in groups for w in g["params"] if w.requires_grad)
     ]
-    run = partial(_run, optimizer, kinds, device)
+    if known is not None and known.state.keys() >= set(kinds):
+        return known
+    run = partial(_run, optimizer, kinds, optimizer.param_groups[0]["params"][0].device)
     try:
         twin, whole = run(lambda _, shares: [shares])
         is_separable = _agree(whole, run(lambda _, shares: [[share] for share in shares])[1])

@@ -22,8 +22,9 @@ class Limit:
         self,
         budget: Budget,
         offload: Offload | None = None,
-        restate: Callable[[BudgetError], BudgetError] = lambda refusal: refusal,
+        restate: Callable[[BudgetError], BudgetError] | None = None,
     ) -> None:
+        """`restate` turns a refusal into that of the job which the step is a part of."""
         self.offload, self._restate = offload, restate
         self.bytes = int(budget.amount) if budget.kind == "bytes" else None
         """The budget, if it does not depend on the graph."""
@@ -67,7 +68,7 @@ class Limit:
         graph = lower(costs.link(device, is_disk=False))
         order = list(range(len(graph)))
         peak = _core.check(graph, order, budget)
-        if peak >= least * _WORTH_A_WORD:
+        if peak >= least * _WORTH_A_WORD or (self._restate and not self.offload):
             return ""
         if self.offload is None:
             return f" With offload=, about {show_bytes(peak)} would do."
@@ -87,4 +88,5 @@ class Limit:
             f"{verdict} {show_bytes(budget)}. The least budget that works is {least} bytes"
             f"{rounded}, set by {culprit}.{advice}"
         )
-        return self._restate(BudgetError(message, least))
+        refusal = BudgetError(message, least)
+        return self._restate(refusal) if self._restate else refusal
