@@ -234,6 +234,7 @@ def test_a_compiled_loop_around_the_step_leaves_it_alone():
     mean_square(eager, X).backward()
     assert_same(gradients(model), gradients(eager))
     assert traced
+    assert lowwater.plan_of(model).measured_bytes <= 4 << 20
     assert not any("run.py" in stack or "staged.py" in stack for stack in traced)
 
 

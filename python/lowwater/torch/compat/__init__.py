@@ -184,6 +184,10 @@ def is_being_traced() -> bool:
     return bool(torch.compiler.is_exporting() or is_fx_symbolic_tracing())
 
 
+# In torch 2.11, Dynamo would answer for itself that it is exporting.
+mark_constant_result(is_being_traced)
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
