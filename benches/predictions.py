@@ -91,12 +91,14 @@ def predict(trace: Trace, budget: int) -> int:
 
 
 def lora() -> None:
-    model, tokens = Loss(**EIGHT), 65_536
+    model = Loss(**EIGHT)
     with torch.device("meta"):
         config = peft.LoraConfig(r=32, target_modules="all-linear")
         peft.inject_adapter_in_model(config, model.llama).bfloat16()
-    print(f"Llama 8B with LoRA, {tokens:,} tokens, in 55 kB a token")
-    print(f"  {predict(traced(model, 1, tokens), 55_000 * tokens) / tokens / 1000:.1f} kB a token")
+    for tokens in (16_384, 65_536):
+        print(f"Llama 8B with LoRA, {tokens:,} tokens, in 55 kB a token")
+        peak = predict(traced(model, 1, tokens), 55_000 * tokens)
+        print(f"  {peak / tokens / 1000:.1f} kB a token")
 
 
 def full() -> None:
