@@ -104,7 +104,7 @@ def test_transfers_that_are_delayed_at_random_give_the_same_weights(tmp_path, la
     ],
 )
 def test_other_optimizers(tmp_path, make):
-    _, model, *_ = assert_job_as_eager(partial(wide, 4), make, 7 * MIB, offload=tmp_path)
+    _, model, *_ = assert_job_as_eager(partial(wide, 4), make, 9 * MIB, offload=tmp_path)
     assert far_bytes(gradients(model))
 
 
@@ -223,6 +223,12 @@ def test_what_is_refused_at_once(tmp_path):
     for kind in (optim.LBFGS, Normalised):
         with pytest.raises(ValueError, match=f"a few weights at a time, and {kind.__name__}"):
             lowwater.fit(mean_square, total="1GiB", optimizer=kind(weights), offload=tmp_path)
+    with pytest.raises(ValueError, match="then gives other weights"):
+        lowwater.fit(mean_square, total="1GiB", optimizer=Normalised(weights, lr=1e-12))
+    wrapped = ADAM(weights)
+    wrapped.step = partial(wrapped.step)
+    with pytest.raises(ValueError, match="has had its step replaced"):
+        lowwater.fit(mean_square, total="1GiB", optimizer=wrapped)
     with pytest.raises(TypeError, match="give optimizer= too"):
         lowwater.fit(mean_square, total="1GiB")
     with pytest.raises(TypeError, match="goes with total="):
@@ -288,3 +294,78 @@ def test_weights_that_begin_to_train_later_are_counted(tmp_path):
         train(mean_square, model, optimizer, 2)
     assert far_bytes(everything(models[0], optimizers[0])) > 18 * MIB
     assert_same(*map(everything, models, optimizers))
+
+
+def side_by_side(script, folder, total=7 * MIB, make_model=wide, make_optimizer=ADAM):
+    """Runs `script` on a model, its optimizer and a function that fits them, and then eagerly."""
+    ends = []
+    for is_fitted in (True, False):
+        model = make_model()
+        optimizer = make_optimizer(model.parameters())
+        options = {"total": total, "optimizer": optimizer, "offload": folder}
+        fit = partial(lowwater.fit, model, **options) if is_fitted else lambda: None
+        fit()
+        script(model, optimizer, fit)
+        ends.append(everything(model, optimizer))
+    assert far_bytes(ends[0])
+    assert_same(*ends)
+
+
+def test_swapping_in_averaged_weights_and_back_loses_nothing(tmp_path):
+    def script(model, optimizer, _fit):
+        train(mean_square, model, optimizer, 2)
+        backups = [weight.data for weight in model.parameters()]
+        for weight in model.parameters():
+            weight.data = torch.zeros(weight.shape)
+        for weight, backup in zip(model.parameters(), backups, strict=True):
+            weight.data = backup
+        train(mean_square, model, optimizer, 1)
+
+    side_by_side(script, tmp_path)
+
+
+def test_weights_may_move_under_a_graph_that_is_still_to_run(tmp_path):
+    def script(model, optimizer, _fit):
+        for rows in (8, 400):
+            torch.manual_seed(rows)
+            optimizer.zero_grad()
+            early = model[-3](torch.randn(4, 512, requires_grad=True)).sum()
+            (mean_square(model, torch.randn(rows, 512)) + early).backward()
+            optimizer.step()
+
+    side_by_side(script, tmp_path, 11 * MIB)
+
+
+def test_fitting_again_and_copying(tmp_path):
+    def script(model, optimizer, fit):
+        train(mean_square, model, optimizer, 2)
+        fit()
+        train(mean_square, model, optimizer, 2)
+        far = (t for t in everything(model, optimizer) if isinstance(t, FarTensor))
+        assert len({tensor.stowed.stream for tensor in far}) <= 1
+        mean_square(copy.deepcopy(model), torch.randn(4, 512)).backward()
+
+    side_by_side(script, tmp_path)
+
+
+def test_weights_that_share_a_storage_stay_tied(tmp_path):
+    def sharing():
+        model = wide()
+        model[-3].weight.data = model[-6].weight.data
+        return model
+
+    side_by_side(lambda *job: train(mean_square, *job[:2]), tmp_path, 8 * MIB, sharing)
+
+
+@on_linux
+def test_a_file_that_is_damaged_after_saving_is_noticed(tmp_path):
+    model = adapted()
+    lowwater.fit(model, total=4 * MIB, optimizer=ADAM(model.parameters()), offload=tmp_path)
+    x = torch.randn(4, 512)
+    model(x)
+    torch.save(model.state_dict(), io.BytesIO())
+    (file,) = open_files(tmp_path)
+    with file.open("r+b") as damaged:
+        damaged.write(bytes(file.stat().st_size))
+    with pytest.raises(OSError, match="cut short or changed"):
+        model(x)

@@ -30,6 +30,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 pub use extents::{Extent, Extents};
+pub use memmap2::MmapRaw;
 pub use parcel::{BLOCK_BYTES, Parcel};
 use transit::Lane;
 pub use transit::Transit;
@@ -52,11 +53,6 @@ impl Disk {
         let (writer, reader) = (Lane::new("lowwater-write")?, Lane::new("lowwater-read")?);
         let (extents, length) = (Extents::new(i64::MAX as u64), Mutex::new(0));
         Ok(Arc::new(Self { file, extents, length, writer, reader }))
-    }
-
-    /// The file, for mapping it.
-    pub fn file(&self) -> &File {
-        &self.file
     }
 
     /// The bytes that parcels could still take.

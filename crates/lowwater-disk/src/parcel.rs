@@ -4,6 +4,7 @@ use std::io::{Error, ErrorKind, Result};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -35,10 +36,14 @@ impl Parcel {
         Self { disk, extent, bytes, sums: Mutex::new(vec![None; bytes.div_ceil(BLOCK_BYTES)]) }
     }
 
-    /// Its offset in the file, for code that may change it there. Its checksums are given up.
-    pub fn expose(&self) -> u64 {
+    /// Its bytes in the file, as memory. They are its own only for as long as it lives.
+    pub fn map(&self) -> Result<MmapRaw> {
+        MmapOptions::new().offset(self.extent.start()).len(self.bytes).map_raw(&self.disk.file)
+    }
+
+    /// Gives up its checksums until it is next written, for code that may change it in the file.
+    pub fn trust(&self) {
         self.sums.lock().fill(None);
-        self.extent.start()
     }
 
     /// Starts to copy `buffer` to its bytes from `start` on.

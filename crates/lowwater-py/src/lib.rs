@@ -40,7 +40,7 @@ mod _core {
     #[pymodule_export]
     use super::cluster::{Hierarchy, cut, dendrogram, hdbscan, linkage, spanning_tree};
     #[pymodule_export]
-    use super::offloading::{Disk, Extent, Extents, Parcel, Transit};
+    use super::offloading::{Disk, Extent, Extents, Mapped, Parcel, Transit};
     #[pymodule_export]
     use super::planning::{Graph, check, plan};
     #[pymodule_export]

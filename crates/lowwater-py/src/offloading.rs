@@ -1,6 +1,5 @@
 //! A folder as a far place for torch's storages. `lowwater.torch.running.places` has the protocol.
 
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
@@ -8,6 +7,7 @@ use std::sync::Arc;
 use lowwater_disk as disk;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyOSError;
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::bad_input;
@@ -39,10 +39,6 @@ impl Disk {
     fn new(folder: PathBuf) -> PyResult<Self> {
         let disk = disk::Disk::new(&folder).map_err(|error| failure(&folder, "use", &error))?;
         Ok(Self { disk, folder })
-    }
-
-    fn fileno(&self) -> i32 {
-        self.disk.file().as_raw_fd()
     }
 
     fn free_bytes(&self) -> PyResult<u64> {
@@ -101,9 +97,37 @@ impl Parcel {
         self.start(storage, "read from", |buffer| unsafe { self.parcel.read(start, buffer) })
     }
 
-    /// Its offset in the file.
-    fn expose(&self) -> u64 {
-        self.parcel.expose()
+    fn mapped(&self) -> PyResult<Mapped> {
+        let map =
+            self.parcel.map().map_err(|error| failure(&self.disk.get().folder, "map", &error))?;
+        Ok(Mapped { map, _parcel: self.parcel.clone() })
+    }
+
+    fn trust(&self) {
+        self.parcel.trust();
+    }
+}
+
+/// A parcel's bytes as a buffer. Python's own mappings would each hold a file open.
+#[pyclass(frozen, module = "lowwater._core")]
+pub struct Mapped {
+    map: disk::MmapRaw,
+    _parcel: Arc<disk::Parcel>,
+}
+
+#[pymethods]
+impl Mapped {
+    unsafe fn __getbuffer__(
+        slf: Bound<Self>,
+        view: *mut ffi::Py_buffer,
+        flags: i32,
+    ) -> PyResult<()> {
+        let (start, length) = (slf.get().map.as_mut_ptr().cast(), slf.get().map.len() as isize);
+        // SAFETY: the view holds this object, and so the mapping.
+        match unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), start, length, 0, flags) } {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(slf.py())),
+        }
     }
 }
 

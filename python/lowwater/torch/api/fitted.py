@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from lowwater.plan import Plan
 from lowwater.torch import compat
 from lowwater.torch.job.job import Job
+from lowwater.torch.planning.budget import Budget
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.settings import Settings
@@ -71,6 +73,10 @@ class Fitted:
     def __reduce__(self) -> str | tuple[Any, ...]:
         # Pickle looks functions and methods up by name, and would find this wrapper instead.
         owner, settings = getattr(self.step, "__self__", None), self._courses.settings
+        if self.job is not None:  # A copy has no optimizer, so it keeps only the step's budget.
+            count = self._courses.limit.bytes
+            budget = Budget("bytes", count) if count else settings.budget
+            settings = replace(settings, total=None, budget=budget)
         if isinstance(owner, nn.Module) and vars(owner).get("forward") is self:
             function = cast(MethodType, self.step).__func__
             own = None if function is type(owner).forward else function

@@ -3,6 +3,7 @@
 This file has those of tensors, operators, autograd and the profiler.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -115,14 +116,20 @@ def replace_contents(tensor: Any, other: Any) -> None:
     `torch.utils.swap_tensors` would refuse a weight of an LSTM, which has weak references.
     """
     gradient, hooks = tensor.grad, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
-    if tensor.requires_grad and tensor._use_count() > 1:
-        torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_stale_graph)
+    holders, known = tensor._use_count() - 1, version(tensor)
+    if tensor.requires_grad and holders:
+        tensor._backward_hooks, holders = None, holders - 1
+        accumulator = torch.autograd.graph.get_gradient_edge(tensor).node
+        accumulator.register_prehook(partial(_pass_on, weakref.ref(tensor)))
     other.requires_grad_(tensor.requires_grad)
     tensor.grad = None
     _C._swap_tensor_impl(tensor, other)
-    # An old graph may hold what was replaced.
-    with without_dispatch_modes():
-        TensorBase.data.__set__(other, torch.empty(0, dtype=other.dtype, device=other.device))
+    if not tensor.is_inference():
+        _C._autograd._unsafe_set_version_counter((tensor,), (known,))
+    if not holders and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        # A graph that has saved nothing of it would still keep its memory.
+        with without_dispatch_modes(), without_subclasses():
+            TensorBase.data.__set__(other, torch.empty(0, dtype=other.dtype, device=other.device))
     if hooks[0] is not None:
         tensor._backward_hooks = hooks[0]
     if hooks[1] is not None:
@@ -131,11 +138,11 @@ def replace_contents(tensor: Any, other: Any) -> None:
         tensor.grad = gradient.to(tensor.device, tensor.dtype)
 
 
-def _refuse_stale_graph(_gradients: object) -> None:
-    raise RuntimeError(
-        "this graph was made before total= moved one of its weights: call the fitted step first,"
-        " and use the weights after it"
-    )
+def _pass_on(successor: Callable[[], Any], gradients: tuple[Any, ...]) -> tuple[None]:
+    """An older graph's gradient for what was replaced goes to what has replaced it."""
+    if (tensor := successor()) is not None and gradients[0] is not None:
+        torch.autograd.backward(tensor, gradients[0].to(tensor.device, tensor.dtype))
+    return (None,)
 
 
 def allow_in_foreach(kind: type) -> None:
@@ -309,11 +316,22 @@ def wrapper_tensor(
 # Optimizers
 
 
-def unhooked_step(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
-    """Its class's `step`, without the wrapper that calls the hooks."""
+def step_without_hooks(optimizer: Any, **options: Any) -> None:
+    """Runs its class's `step`. A subclass may call its base's, which would run the hooks."""
     step: Any = type(optimizer).step
-    found: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
-    return found
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
+    try:
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **options)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+
+def has_own_step(optimizer: Any) -> bool:
+    """Whether someone other than a scheduler has put a `step` on this very optimizer."""
+    step = vars(optimizer).get("step")
+    is_schedulers = hasattr(step, "_wrapped_by_lr_sched")
+    return step is not None and not (is_schedulers and getattr(step, "hooked", False))
 
 
 def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
@@ -324,7 +342,7 @@ def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
         optimizer._opt_called = True
         return hooked(optimizer, *args, **kwargs)
 
-    vars(noted)["_wrapped_by_lr_sched"] = True
+    vars(noted).update(_wrapped_by_lr_sched=True, hooked=True)
     optimizer.step = MethodType(noted, optimizer)
 
 

@@ -49,7 +49,8 @@ class Experience:
         ):
             return False
         if outcome.known is not None:
-            floor, plain = outcome.known.needs.floor, outcome.known.plain_bytes
+            floor = max(outcome.known.needs.floor, outcome.foreseen_floor)
+            plain = outcome.known.plain_bytes
         elif (traced := plan()) is not None:
             floor, plain = traced.peak_bytes, traced.plain_peak_bytes
         else:

@@ -1,5 +1,6 @@
 """What a job holds beside its step, and which of that may live far."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lowwater.torch import compat
 from lowwater.torch.job.trial import Habits, kind_of
 from lowwater.torch.kernels import devices, subclasses
 from lowwater.torch.running.far_tensor import FarTensor
@@ -31,6 +33,8 @@ class Holding:
     weight: Tensor
     bytes: int
     can_leave: bool
+    is_shared: bool = False
+    """Another weight lies on its storage."""
 
     @property
     def is_weight(self) -> bool:
@@ -47,14 +51,24 @@ def holdings_of(
             state |= {w: habits.state.get(kind_of(number, w), (0, 0)) for w in group["params"]}
     models = list(models)
     buffers = {buffer: None for model in models for buffer in model.buffers()}
+    weights = dict.fromkeys([*(w for model in models for w in model.parameters()), *state])
+    # A model that is all on the host is to move. Otherwise what is elsewhere is there on purpose.
+    if not all(weight.is_cpu for weight in weights):
+        buffers, weights = (
+            {t: None for t in ts if t.device == device} for ts in (buffers, weights)
+        )
+    sharers = Counter(compat.storage_id(t) for t in (*buffers, *weights) if is_plain(t))
     found = [Holding(Kind.FROZEN, b, bytes_of(b, device), False) for b in buffers]
     # Data parallelism keeps its own references to the weights, and buckets for their gradients.
     is_parallel = torch.distributed.is_available() and torch.distributed.is_initialized()
     is_parallel = is_parallel and torch.distributed.get_world_size() > 1
-    for weight in dict.fromkeys([*(w for model in models for w in model.parameters()), *state]):
+    for weight in weights:
+        is_shared = is_plain(weight) and sharers[compat.storage_id(weight)] > 1
         count, can_leave = bytes_of(weight, device), can_stow(weight)
         kind = Kind.TRAINED if weight.requires_grad else Kind.FROZEN
-        found.append(Holding(kind, weight, count, can_leave and not is_parallel))
+        found.append(
+            Holding(kind, weight, count, can_leave and not (is_parallel or is_shared), is_shared)
+        )
         if weight.requires_grad:
             alike, others = state.get(weight, (0, 0))
             found.append(Holding(Kind.GRADIENT, weight, count, can_leave))
@@ -76,11 +90,13 @@ def bytes_of(tensor: Tensor, device: torch.device) -> int:
     return sum(devices.allocated_bytes(part.numel() * part.itemsize, device) for part in parts)
 
 
-def can_stow(tensor: object) -> bool:
-    """Whether it is a plain tensor that has its storage to itself, or is far already."""
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_meta or tensor.is_quantized)
+
+
+def can_stow(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor that fills its storage, or is far already."""
     if isinstance(tensor, FarTensor):
         return True
-    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
-        return False
-    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    return is_plain and _LEAST_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_plain(tensor) and _LEAST_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes()

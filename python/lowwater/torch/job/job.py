@@ -1,9 +1,11 @@
 """Keeps a job within its total: divides it, gives each call a budget, and divides it anew."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -38,7 +40,7 @@ class Job:
         self._stepped: set[Optimizer] = set()
         self._models: Sequence[nn.Module] = ()
         self._weights: object = None
-        """Changes with the weights that it has, and with what is trained."""
+        """Their signature when it last arranged them."""
         self._device = CPU
         self._residence: Residence | None = None
         self._division = Division(settings.total, ())
@@ -61,18 +63,19 @@ class Job:
     def limit_for(self, models: Sequence[nn.Module], inputs: Sequence[Tensor]) -> Limit:
         """Makes room for a call. The limit is the same object for as long as its budget is."""
         if not self._optimizers:
-            raise RuntimeError("a copy of a step with total= has no optimizer: fit it again")
+            raise RuntimeError("total= has no optimizer yet: let the trainer make its own first")
         experience, self._models = self._experience, [*dict.fromkeys([*self._models, *models])]
         experience.inputs = max(experience.inputs, sum(bytes_of(t, t.device) for t in inputs))
-        trained = [w for it in self._optimizers for g in it.param_groups for w in g["params"]]
-        held = [*trained, *(weight for model in self._models for weight in model.parameters())]
-        weights = [(id(w), w.requires_grad, w.dtype, nn.parameter.is_lazy(w)) for w in held]
-        if weights != self._weights:
+        if self._residence is not None:
+            self._residence.stream.exposed.clear()
+        is_changed = self._signature() != self._weights
+        if is_changed:
             self._optimizers = {it: habits_of(it, self._optimizers[it]) for it in self._optimizers}
-            self._device = next((t.device for t in (*inputs, *trained) if not t.is_cpu), CPU)
-        if weights != self._weights or self._is_outgrown():
+            self._device = next(
+                (t.device for t in (*inputs, *self._trained()) if not t.is_cpu), CPU
+            )
+        if is_changed or self._is_outgrown():
             self._arrange()
-            self._weights = weights
         assert self._limit is not None
         return self._limit
 
@@ -94,8 +97,8 @@ class Job:
         if self._weights is None or optimizer not in self._optimizers:
             run()
             return
-        may_slice = self._optimizers[optimizer].is_elementwise and not self._settings.exact
-        stepping.step_in_pieces(optimizer, run, self._division, self._residence, may_slice)
+        habits = self._habits([optimizer])
+        stepping.step_in_pieces(optimizer, run, self._division, self._residence, habits)
         # Once all have stepped no graph is of any more use, so weights are safe to move.
         self._stepped.add(optimizer)
         if self._stepped >= self._optimizers.keys() and compat.running_node() is None:
@@ -103,9 +106,29 @@ class Job:
             if (self._experience.learn() and self._division.far) or self._is_outgrown():
                 self._arrange()
 
-    def after_loading(self, optimizer: Optimizer) -> None:
-        if self._residence is not None:
-            self._residence.place_state(optimizer)
+    def before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        device = optimizer.param_groups[0]["params"][0].device
+        if self._offload is not None and self._offload.serves(device):
+            self._residence_on(device, self._offload).stow_saved(optimizer, saved)
+
+    def _trained(self) -> list[Tensor]:
+        return [w for it in self._optimizers for group in it.param_groups for w in group["params"]]
+
+    def _signature(self) -> object:
+        """It changes with the weights that the job has, where they are, and which are trained."""
+        held = [*self._trained(), *(w for model in self._models for w in model.parameters())]
+        return [(id(w), type(w), w.requires_grad, w.dtype) for w in held]
+
+    def _residence_on(self, device: torch.device, offload: Offload) -> Residence:
+        if self._residence is None or self._residence.stream.device != device:
+            self.release()
+            self._residence = Residence(Stream(offload.place(device), device))
+        return self._residence
+
+    def _habits(self, optimizers: Iterable[Optimizer]) -> Habits:
+        """The most demanding of theirs."""
+        habits = max((self._optimizers[it] for it in optimizers), key=lambda it: it.temporaries)
+        return replace(habits, is_elementwise=habits.is_elementwise and not self._settings.exact)
 
     def _is_outgrown(self) -> bool:
         experience, division = self._experience, self._division
@@ -121,10 +144,8 @@ class Job:
 
     def _least_room(self, division: Division, offloads: bool = False) -> int:
         """What is known to be needed without running the step."""
-        may_slice = not self._settings.exact and all(
-            habits.is_elementwise for habits in self._optimizers.values()
-        )
-        room = stepping.least_room(division, offloads or self._offload is not None, may_slice)
+        offloads |= self._offload is not None
+        room = stepping.least_room(division, offloads, self._habits(self._optimizers))
         return max(room, self._given or 0)
 
     def _divided(self, division: Division) -> Division:
@@ -140,12 +161,11 @@ class Job:
         self._refuse_if_crowded(division)
         earlier, self._division = self._division, division
         if self._offload is not None:
-            if self._residence is None or self._residence.stream.device != self._device:
-                self.release()
-                self._residence = Residence(Stream(self._offload.place(self._device), self._device))
             if division.far and self._device == CPU:
                 heap.map_large_blocks()
-            self._residence.arrange(division, self._models, self._optimizers)
+            residence = self._residence_on(self._device, self._offload)
+            residence.arrange(division, self._models, self._optimizers)
+        self._weights = self._signature()
         # With no room for the optimizer the step gets none, and is refused.
         budget = division.step_bytes * (division.step_bytes >= self._least_room(division))
         budget = budget if self._given is None else self._given
@@ -166,7 +186,7 @@ class Job:
             )
         # Otherwise the step runs, so that the refusal can allow for what it needs.
         if self._given is not None:
-            raise self._refusal(division, least, "")
+            raise self._refusal(division, self._given, "")
 
     def _restate(self, refusal: BudgetError) -> BudgetError:
         self._experience.note_refusal(refusal.least_bytes)
@@ -174,6 +194,8 @@ class Job:
 
     def _refusal(self, division: Division, step_bytes: int, cause: str) -> BudgetError:
         room = max(step_bytes, self._least_room(division))
+        if room > step_bytes:
+            cause = f" The optimizer needs {show_bytes(room)} to step the largest weight."
         least = division.least_total(room, self._capacity())
         far = division.least_total(max(room, self._least_room(division, offloads=True)), _UNLIMITED)
         if self._offload is None and far < least:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,9 +13,6 @@ from lowwater.torch import compat
 from lowwater.torch.kernels import execution
 from lowwater.torch.running.far_tensor import FarTensor, in_blocks, is_flat
 from lowwater.torch.running.stream import Stowed, Stream
-
-TEMPORARIES = 2
-"""An optimizer is taken to make so many tensors of a weight's size at once, as Adam does."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,8 @@ class Share:
     """Where its state is to live, unless that is near."""
     earlier: Mapping[Any, Any] | None = None
     """For a slice, the weight's state before the first."""
+    homes: dict[Any, Tensor] = field(default_factory=dict)
+    """Where its new state is going. A weight's slices share this, and the last hands it over."""
 
 
 def divide(
@@ -45,7 +44,13 @@ def divide(
             piece, taken = [], 0
         weight = share.weight
         alike: list[Any] = [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
-        if count > room and may_slice and all(is_flat(t) for t in alike if _is_like(t, weight)):
+        is_dense = _is_like(weight.grad, weight) and type(weight) in (
+            nn.Parameter,
+            Tensor,
+            FarTensor,
+        )
+        can_slice = may_slice and is_dense and all(is_flat(t) for t in alike if _is_like(t, weight))
+        if count > room and can_slice:
             yield from slices(optimizer, share, in_blocks(weight, weight.nbytes * limit // count))
         else:
             piece, taken = [*piece, share], taken + count
@@ -83,21 +88,19 @@ def step_piece(optimizer: Optimizer, piece: Sequence[Share], run: Callable[[], o
             group["params"] = weights
 
     # Room for new state comes first, so that a full disk leaves no weight half kept.
-    homes = [
-        _homes(state.get(s.weight, {}), own[w], w, s) for s, w in zip(piece, stand_ins, strict=True)
-    ]
-    for share, stand_in, home, (gradient, version) in zip(
-        piece, stand_ins, homes, gradients, strict=True
-    ):
-        if stand_in is not share.weight:
-            _keep(share.weight, stand_in, share)
-            compat.increment_version(share.weight)
-            if share.weight.grad is not None and compat.version(gradient) != version:
-                _keep(share.weight.grad, gradient, share)
-        for key, kept in home.items():
+    for share, stand_in in zip(piece, stand_ins, strict=True):
+        share.homes.update(_homes(state.get(share.weight, {}), own[stand_in], stand_in, share))
+    for share, stand_in, (gradient, version) in zip(piece, stand_ins, gradients, strict=True):
+        weight = share.weight
+        if stand_in is not weight:
+            _keep(weight, stand_in, share)
+            compat.increment_version(weight)
+            if isinstance(weight.grad, FarTensor) and compat.version(gradient) != version:
+                _keep(weight.grad, gradient, share)
+        for key, kept in share.homes.items():
             _keep(kept, own[stand_in][key], share)
-        if own[stand_in]:
-            state[share.weight] = own[stand_in] | home
+        if own[stand_in] and (share.elements is None or share.elements[1] == weight.numel()):
+            state[weight] = own[stand_in] | share.homes
 
 
 def _is_like(thing: Any, weight: Tensor) -> bool:
@@ -131,7 +134,8 @@ def _homes(
     """The tensors that are to hold a stand-in's state, where its own will not do."""
     homes = {}
     for key, tensor in made.items():
-        if not (_is_like(tensor, stand_in) and (share.stream or share.elements)):
+        needs_home = _is_like(tensor, stand_in) and (share.stream or share.elements)
+        if key in share.homes or not needs_home:
             continue
         like = share.weight if share.elements else tensor
         layout = (tensor.dtype, 0, tuple(like.shape), like.stride())

@@ -13,8 +13,9 @@ from lowwater.torch import compat
 from lowwater.torch.job import pieces
 from lowwater.torch.job.division import Division
 from lowwater.torch.job.holdings import Kind, bytes_of
-from lowwater.torch.job.pieces import TEMPORARIES, Share
+from lowwater.torch.job.pieces import Share
 from lowwater.torch.job.residence import Residence
+from lowwater.torch.job.trial import Habits
 from lowwater.torch.running.far_tensor import FarTensor
 from lowwater.torch.running.places import BLOCK_BYTES
 
@@ -25,7 +26,7 @@ _LEAST_SLICE_ROOM = 32 * BLOCK_BYTES
 class Owner(Protocol):
     def step(self, optimizer: Optimizer, run: Callable[[], object]) -> None: ...
 
-    def after_loading(self, optimizer: Optimizer) -> None: ...
+    def before_loading(self, optimizer: Optimizer, saved: dict[str, Any]) -> None: ...
 
     def release(self) -> None: ...
 
@@ -35,7 +36,7 @@ _owners: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Owner]]" = weakref.We
 
 def take_over(optimizer: Optimizer, owner: Owner) -> None:
     if optimizer not in _owners:
-        optimizer.register_load_state_dict_post_hook(_after_loading)
+        optimizer.register_load_state_dict_pre_hook(_before_loading)
     elif (earlier := _owners[optimizer]()) and earlier is not owner:
         earlier.release()
     _owners[optimizer] = weakref.ref(owner)
@@ -45,7 +46,7 @@ def take_over(optimizer: Optimizer, owner: Owner) -> None:
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
     with torch.enable_grad():
         loss = closure() if closure else None
-    run = partial(compat.unhooked_step(optimizer), optimizer, **options)
+    run = partial(compat.step_without_hooks, optimizer, **options)
     if owner := _owners[optimizer]():
         owner.step(optimizer, run)
     else:
@@ -53,21 +54,21 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None, **opti
     return loss
 
 
-def _after_loading(optimizer: Optimizer) -> None:
+def _before_loading(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if owner := _owners[optimizer]():
-        owner.after_loading(optimizer)
+        owner.before_loading(optimizer, saved)
 
 
-def least_room(division: Division, offloads: bool, may_slice: bool) -> int:
+def least_room(division: Division, offloads: bool, habits: Habits) -> int:
     """In which every weight can be clipped and stepped, were all of it far that can be."""
     trained = [h for h in division.holdings if h.weight.requires_grad]
     taken: Counter[int] = Counter()
     for holding in trained:
-        copies = TEMPORARIES * holding.is_weight + (holding.can_leave and offloads)
+        copies = habits.temporaries * holding.is_weight + (holding.can_leave and offloads)
         taken[id(holding.weight)] += copies * holding.bytes
     whole = max(taken.values(), default=0)
     largest = max((holding.bytes for holding in trained if holding.is_weight), default=0)
-    return min(whole, max(largest, _LEAST_SLICE_ROOM)) if may_slice else whole
+    return min(whole, max(largest, _LEAST_SLICE_ROOM)) if habits.is_elementwise else whole
 
 
 def step_in_pieces(
@@ -75,7 +76,7 @@ def step_in_pieces(
     run: Callable[[], object],
     division: Division,
     residence: Residence | None,
-    may_slice: bool,
+    habits: Habits,
 ) -> None:
     fetched: Counter[int] = Counter()
     for holding in division.far:
@@ -86,12 +87,12 @@ def step_in_pieces(
             stream = (
                 residence.stream if residence and residence.is_far(Kind.STATE, weight) else None
             )
-            count = TEMPORARIES * bytes_of(weight, weight.device) + fetched[id(weight)]
+            count = habits.temporaries * bytes_of(weight, weight.device) + fetched[id(weight)]
             shares.append((Share(number, weight, None, stream), count))
     if residence is not None:
         _check_place(residence, optimizer, division)
     with compat.without_dispatch_modes():
-        for piece in pieces.divide(optimizer, shares, division.step_bytes, may_slice):
+        for piece in pieces.divide(optimizer, shares, division.step_bytes, habits.is_elementwise):
             pieces.step_piece(optimizer, piece, run)
             if residence is not None:
                 residence.stream.settle()

@@ -15,6 +15,8 @@ class Outcome:
     account: _core.Account
     known: Known | None = None
     budget: int = 0
+    foreseen_floor: int = 0
+    """A rehearsal may ask for more than the step then takes."""
     graphs: int = 1
     input_bytes: int | None = None
     _earlier: Known | None = None

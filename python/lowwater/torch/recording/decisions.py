@@ -209,6 +209,7 @@ class Decisions:
         step, limit = self._step, self._limit
         self._known, self._budget = known, limit.grant(budget)
         self._outcome.known, self._outcome.budget = known, budget
+        self._outcome.foreseen_floor = max(self._outcome.foreseen_floor, known.needs.floor)
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth))

@@ -16,9 +16,9 @@ from lowwater.torch.running.stream import Stowed, Stream
 from lowwater.torch.trace import leaves, map_leaves
 
 
-def _on_host(name: str) -> Callable[..., Any]:
+def _on_host(name: str, may_change: bool = False) -> Callable[..., Any]:
     def method(self: "FarTensor", *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.on_host(), name)(*args, **kwargs)
+        return getattr(self.on_host(may_change), name)(*args, **kwargs)
 
     return method
 
@@ -66,9 +66,11 @@ class FarTensor(Tensor):
         storage = self.stowed.load(start * self.itemsize, stop * self.itemsize)
         return execution.on_storage(storage, self.dtype, 0, (stop - start,), (1,))
 
-    def on_host(self) -> Tensor:
+    def on_host(self, may_change: bool) -> Tensor:
         with compat.without_dispatch_modes():
-            plain = execution.on_storage(self.stowed.on_host(), *execution.layout_in_storage(self))
+            plain = execution.on_storage(
+                self.stowed.on_host(may_change), *execution.layout_in_storage(self)
+            )
         return self._as_plain(plain)
 
     def _as_plain(self, plain: Tensor) -> Tensor:
@@ -76,19 +78,14 @@ class FarTensor(Tensor):
             return nn.Parameter(plain, self.requires_grad)
         return plain.requires_grad_(self.requires_grad)
 
-    @property
-    def data(self) -> Tensor:
-        alias: Tensor = compat.TensorBase.data.__get__(self)
-        return alias
-
-    @data.setter
-    def data(self, source: Tensor) -> None:
-        if source is self:
-            return
-        if (source.shape, source.dtype, source.device) == (self.shape, self.dtype, self.device):
-            self.data.copy_(source.detach())
+    @staticmethod
+    def assign_data(tensor: Tensor, source: Tensor) -> None:
+        """As in eager, `tensor` leaves its old bytes alone and shares those of `source`."""
+        if tensor.is_leaf and type(tensor) in (Tensor, nn.Parameter, FarTensor):
+            if source is not tensor:
+                become(tensor, source.data)
         else:
-            become(self, source.fetched() if isinstance(source, FarTensor) else source.detach())
+            tensor.data = source.fetched() if isinstance(source, FarTensor) else source
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self._as_plain(self.fetched())
@@ -101,10 +98,10 @@ class FarTensor(Tensor):
 
     # Each of these reads memory without an operator. Saving so takes none of the device's.
     data_ptr = _on_host("data_ptr")
-    numpy = _on_host("numpy")
+    numpy = _on_host("numpy", may_change=True)
     untyped_storage = _on_host("untyped_storage")
-    __array__ = _on_host("__array__")
-    __dlpack__ = _on_host("__dlpack__")
+    __array__ = _on_host("__array__", may_change=True)
+    __dlpack__ = _on_host("__dlpack__", may_change=True)
     __reduce_ex__ = _on_host("__reduce_ex__")
 
 

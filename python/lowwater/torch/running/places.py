@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from threading import current_thread
 from typing import Any, Protocol
 
 import torch
@@ -25,6 +26,8 @@ BLOCK_BYTES = 64 << 10
 # Pinning is slow, so the pool is pinned as it is first used, this much at a time.
 _PINNED_AT_ONCE = 256 << 20
 _STAGING_BYTES = 32 << 20
+_CHECKED_AT_ONCE = 1 << 20
+_STAGER = "lowwater-stage"
 
 
 class Transit(Protocol):
@@ -48,7 +51,7 @@ class Place(Protocol):
 
     def reserve(self, count: int) -> Parcel: ...
 
-    def on_host(self, parcel: Any, count: int) -> UntypedStorage:
+    def on_host(self, parcel: Any, count: int, may_change: bool) -> UntypedStorage:
         """A parcel's own bytes, as the host can address them."""
 
     def verify(self) -> None:
@@ -99,17 +102,15 @@ class Folder:
     def reserve(self, count: int) -> Parcel:
         return self._disk.reserve(count)
 
-    def on_host(self, parcel: _core.Parcel, count: int) -> UntypedStorage:
-        self.verify()
-        start = parcel.expose()
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        mapped = _Mapped(self._disk.fileno(), lead + count, offset=start - lead)
-        mapped.parcel = parcel
-        return _storage_on(mapped, lead)
-
-
-class _Mapped(mmap.mmap):
-    parcel: object
+    def on_host(self, parcel: _core.Parcel, count: int, may_change: bool) -> UntypedStorage:
+        for at in range(0, count, _CHECKED_AT_ONCE):
+            with compat.without_dispatch_modes():
+                parcel.read(
+                    execution.empty_bytes(min(_CHECKED_AT_ONCE, count - at), CPU), at
+                ).wait()
+        if may_change:
+            parcel.trust()
+        return _storage_on(parcel.mapped())
 
 
 class Pool:
@@ -196,11 +197,11 @@ class Host:
     def reserve(self, count: int) -> Parcel:
         return _Pinned(self, self.pool.take(count))
 
-    def on_host(self, parcel: "_Pinned", count: int) -> UntypedStorage:
+    def on_host(self, parcel: "_Pinned", count: int, may_change: bool) -> UntypedStorage:
         self.lane.mark().synchronize()
         held: Any = (ctypes.c_char * count).from_buffer(self.pool.memory, parcel.extent.start)
         held.parcel = parcel
-        return _storage_on(held, 0)
+        return _storage_on(held)
 
     def verify(self) -> None:
         pass
@@ -234,14 +235,17 @@ class _Pending:
     """Its storage may be used again once compute has been made to wait, so it always is."""
 
     def __init__(self, finish: Callable[[], object], storage: UntypedStorage) -> None:
-        self._running = [(finish, storage)]
+        self._running, self._process = [(finish, storage)], os.getpid()
 
     def wait(self) -> None:
         while self._running:
             finish, _storage = self._running.pop()
             finish()
 
-    __del__ = wait
+    def __del__(self) -> None:
+        # A forked child has no stream and no thread, and the thread cannot wait for itself.
+        if os.getpid() == self._process and not current_thread().name.startswith(_STAGER):
+            self.wait()
 
 
 class Staged:
@@ -249,7 +253,11 @@ class Staged:
 
     def __init__(self, folder: Folder, device: torch.device) -> None:
         self.name, self.free_bytes, self.verify = folder.name, folder.free_bytes, folder.verify
-        self._folder, self._lane, self._thread = folder, _Lane(device), ThreadPoolExecutor(1)
+        self._folder, self._lane, self._thread = (
+            folder,
+            _Lane(device),
+            ThreadPoolExecutor(1, _STAGER),
+        )
         try:
             with compat.without_dispatch_modes():
                 buffer = torch.empty(_STAGING_BYTES, dtype=torch.uint8, pin_memory=device != CPU)
@@ -260,8 +268,8 @@ class Staged:
     def reserve(self, count: int) -> Parcel:
         return _StagedParcel(self, self._folder.reserve(count))
 
-    def on_host(self, parcel: Any, count: int) -> UntypedStorage:
-        return self._folder.on_host(parcel.filed, count)
+    def on_host(self, parcel: Any, count: int, may_change: bool) -> UntypedStorage:
+        return self._folder.on_host(parcel.filed, count, may_change)
 
     def start(self, filed: Parcel, storage: UntypedStorage, start: int, is_read: bool) -> Transit:
         lane, count = self._lane, storage.nbytes()
@@ -296,9 +304,9 @@ class _StagedParcel:
         return self.place.start(self.filed, storage, start, is_read=True)
 
 
-def _storage_on(buffer: Any, offset: int) -> UntypedStorage:
+def _storage_on(buffer: Any) -> UntypedStorage:
     with compat.without_dispatch_modes():
-        return torch.frombuffer(buffer, dtype=torch.uint8, offset=offset).untyped_storage()
+        return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 class Trip:

@@ -12,6 +12,7 @@ from torch import UntypedStorage
 from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.kernels import execution
+from lowwater.torch.running import assignment
 from lowwater.torch.running.places import Place, Transit
 from lowwater.torch.trace import CPU
 
@@ -35,23 +36,25 @@ class Stowed:
         self.stream, self.name, self.count = stream, name, count
         self.parcel = stream.place.reserve(count)
         self.version = 0
-        self._on_host: UntypedStorage | None = None
-        stream.by_name[name] = self
+        stream.register(self)
 
     def load(self, start: int = 0, stop: int | None = None) -> UntypedStorage:
         return self.stream.load(self, start, self.count if stop is None else stop)
 
     def store(self, storage: UntypedStorage, start: int = 0) -> None:
         """Nothing may change `storage` afterwards. Call `settle` on the stream soon."""
-        self.version, self._on_host = self.version + 1, None
+        self.version += 1
         self.stream.store(self, storage, start)
 
-    def on_host(self) -> UntypedStorage:
-        """Its very bytes. They keep their address until it is next stored."""
-        self.stream.flush()
-        if self._on_host is None:
-            self._on_host = self.stream.place.on_host(self.parcel, self.count)
-        return self._on_host
+    def on_host(self, may_change: bool) -> UntypedStorage:
+        """Its very bytes, which keep their address until the next call of the step."""
+        stream = self.stream
+        stream.flush()
+        if self not in stream.exposed or may_change:
+            stream.exposed.setdefault(
+                self, stream.place.on_host(self.parcel, self.count, may_change)
+            )
+        return stream.exposed[self]
 
 
 @dataclass
@@ -68,6 +71,7 @@ class Stream:
     def __init__(self, place: Place, device: torch.device) -> None:
         self.place, self.device, self.window = place, device, 0
         self.by_name: weakref.WeakValueDictionary[Hashable, Stowed] = weakref.WeakValueDictionary()
+        self.exposed: dict[Stowed, UntypedStorage] = {}
         self.behind_bytes = 0
         self._behind: deque[_Move] = deque()
         self._ahead: dict[_Load, _Move] = {}
@@ -75,6 +79,13 @@ class Stream:
         self._followers: dict[tuple[_Load | None, _Load | None], _Load] = {}
         """What came after each pair of loads. One alone is ambiguous: a backward turns round."""
         _streams.add(self)
+        self._has_stowed = False
+
+    def register(self, stowed: Stowed) -> None:
+        self.by_name[stowed.name] = stowed
+        if not self._has_stowed:
+            self._has_stowed = True
+            assignment.watch_while_alive(self)
 
     @property
     def ahead_bytes(self) -> int:
@@ -126,7 +137,7 @@ class Stream:
             transit, move.transit = move.transit, None
             try:
                 (transit or move.stowed.parcel.write(move.storage, move.start)).wait()
-            except OSError:
+            except BaseException:
                 for later in self._behind:  # Or the second try would land on top of them.
                     later.transit = None
                 raise

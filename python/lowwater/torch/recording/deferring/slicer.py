@@ -22,7 +22,8 @@ from lowwater.torch.recording.deferring import drafting, shapes, widths
 from lowwater.torch.recording.deferring.evaluating import COPIES, Evaluator
 from lowwater.torch.recording.deferring.lifting import Lifter
 from lowwater.torch.recording.deferring.parts import Deferred, Part, chain_of, layout_of, numbers
-from lowwater.torch.recording.deferring.stand_in import Cell, StandIn, while_any_exists
+from lowwater.torch.recording.deferring.stand_in import Cell, StandIn
+from lowwater.torch.running import assignment
 from lowwater.torch.trace import CPU, Ref, Value, map_leaves
 
 # A forward may hold this many wide results. One under a share of the budget is never wide.
@@ -171,8 +172,7 @@ class Slicer:
         tensor = StandIn(cell, ref)
         if not self._has_stand_ins:
             self._has_stand_ins = True
-            while_any_exists.__enter__()
-            weakref.finalize(self, while_any_exists.__exit__)
+            assignment.watch_while_alive(self)
         if not self.is_in_node:
             self._returned[id(tensor)] = tensor
             _exposed.add(self)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from lowwater import _core
 from lowwater.torch import compat
-from lowwater.torch.compat import patches
 from lowwater.torch.kernels import execution
 from lowwater.torch.planning.courses import NEVER
 from lowwater.torch.recording.deferring.parts import Part, layout_of, numbers
@@ -80,6 +79,21 @@ class StandIn(Tensor):
     def real_tensor(self) -> Tensor:
         return self.cell.window(self.cell.owner.make_real(self.cell), self.ref)
 
+    @staticmethod
+    def assign_data(tensor: Tensor, source: Tensor) -> None:
+        if not isinstance(tensor, StandIn):
+            tensor.data = real(source)
+            return
+        if not isinstance(source, StandIn):
+            part = Part(
+                Value(layout_of(source, next(numbers)), source.device), copy=source.detach()
+            )
+            cell = Cell(tensor.cell.owner, part, tensor.cell.recorder, part.copy)
+            source = StandIn(cell, part.value.layout)
+        with compat.without_subclasses():
+            compat.TensorBase.data.__set__(tensor, source)
+        tensor.cell = source.cell
+
     def register_hook(self, hook: Callable[[Tensor], Any]) -> Any:
         return super().register_hook(lambda gradient: hook(real(gradient)))
 
@@ -131,26 +145,3 @@ class SavedStandIn:
         if isinstance(whole, StandIn):
             return StandIn(whole.cell, self._ref)
         return cell.window(whole, self._ref)
-
-
-def _data_of_any_tensor(original: Any) -> property:
-    """Assigning to `data` is no operator, and would leave a real tensor with no memory."""
-
-    def assign(tensor: Tensor, source: Tensor) -> None:
-        if not isinstance(tensor, StandIn):
-            original.__set__(tensor, real(source))
-            return
-        if not isinstance(source, StandIn):
-            part = Part(
-                Value(layout_of(source, next(numbers)), source.device), copy=source.detach()
-            )
-            cell = Cell(tensor.cell.owner, part, tensor.cell.recorder, part.copy)
-            source = StandIn(cell, part.value.layout)
-        with compat.without_subclasses():
-            original.__set__(tensor, source)
-        tensor.cell = source.cell
-
-    return property(original.__get__, assign)
-
-
-while_any_exists = patches.Patches((Tensor, "data", _data_of_any_tensor))
