@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from test_splitting import trace_of
-from training import assert_trains_as_eager, mean_square, measured_peak, mlp
+from training import assert_same, assert_trains_as_eager, mean_square, measured_peak, mlp
 
 import lowwater
 from lowwater import _core
@@ -82,8 +82,8 @@ def test_a_device_that_cannot_be_measured_is_refused():
         lowwater.fit(mean_square, "min")(mlp().to("meta"), torch.empty(8, 64, device="meta"))
 
 
-@pytest.mark.parametrize("budget", ["4MiB", "50%"])
-def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, budget):
+@pytest.mark.parametrize(("budget", "offloads"), [("4MiB", False), ("50%", False), ("4MiB", True)])
+def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, tmp_path, budget, offloads):
     """The CPU stands for a device, whose allocator can only be read."""
     model, x = mlp(depth=12, dropout=0.2), torch.randn(2048, 64)
     assert_trains_as_eager(mean_square, model, [(x,)])
@@ -97,17 +97,18 @@ def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, budget):
         readings[-1] += 1
         return allocator.live, allocator.total
 
-    readings = [0]
+    readings, options = [0], {"exact": True, "offload": tmp_path if offloads else None}
     monkeypatch.setattr(devices, "allocator_counters", read)
     monkeypatch.setattr(Decisions, "start", start_with_a_gauge)
     allocator.enter(True)
     try:
-        assert_trains_as_eager(mean_square, model, [(x,)] * 3, budget, exact=True)
-        step = lowwater.fit(mean_square, budget, exact=True)
+        assert_trains_as_eager(mean_square, model, [(x,)] * 3, budget, **options)
+        step = lowwater.fit(mean_square, budget, **options)
         for _ in range(3):
             readings.append(0)
             assert measured_peak(step, model, x) <= lowwater.plan_of(step).budget_bytes
         assert lowwater.plan_of(step).extra_cost > 0
+        assert bool(lowwater.plan_of(step).offloaded_bytes) == offloads
         assert readings[-1] < readings[-3] / 2
     finally:
         allocator.leave()
@@ -122,3 +123,26 @@ def test_the_allocator_stays_within_the_prediction(budget):
     before = torch.cuda.memory_allocated()
     step(model, x).backward()
     assert torch.cuda.max_memory_allocated() - before <= lowwater.plan_of(step).peak_bytes
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_a_job_that_starts_on_the_host_keeps_its_total(tmp_path, is_folder):
+    x, total = torch.randn(1024, 2048, device="cuda"), 256 * MIB
+    peaks, ends = [], []
+    for is_fitted in (False, True):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        model = mlp(16, 2048) if is_fitted else mlp(16, 2048).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        options = {"optimizer": optimizer, "offload": tmp_path if is_folder else True}
+        step = lowwater.fit(mean_square, total=total, **options) if is_fitted else mean_square
+        for _ in range(3):
+            step(model, x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        ends.append([weight.detach().cpu() for weight in model.parameters()])
+        del model, optimizer, options, step
+    assert peaks[1] <= total < peaks[0] / 4
+    assert_same(*ends, tolerance=1e-6)

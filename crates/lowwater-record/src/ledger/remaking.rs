@@ -115,10 +115,10 @@ impl Ledger {
     /// Whether the call about to be repeated may change its operand `value`, and not a copy.
     pub fn may_destroy(&self, value: ValueId) -> bool {
         let state = &self.states[value];
-        state.pins == 1
-            && state.hold.is_none()
-            && !state.is_planned
-            && !self.is_irreplaceable(value)
+        // A plan makes roots of results as it lets go of what they were made from.
+        let is_last_use = self.is_on_plan() && state.readers == 1 && !state.is_kept();
+        let is_spare = is_last_use && self.bytes(value) > 0 || !self.is_irreplaceable(value);
+        state.pins == 1 && state.hold.is_none() && !state.is_planned && is_spare
     }
 
     /// `call` has run again, and has changed the operands in `destroyed`.
@@ -127,6 +127,9 @@ impl Ledger {
         for value in self.call(call).writes.clone() {
             self.change(value, |state| state.is_resident = true);
             self.send_if_planned(value);
+        }
+        if destroyed.iter().any(|&value| self.is_irreplaceable(value)) {
+            self.retire_all([call]);
         }
         self.abandon(call);
         self.call(call).writes.clone().into_iter().for_each(|value| self.settle(value));

@@ -92,7 +92,7 @@ impl Ledger {
         }
     }
 
-    fn retire_all(&mut self, calls: impl IntoIterator<Item = CallId>) {
+    pub(super) fn retire_all(&mut self, calls: impl IntoIterator<Item = CallId>) {
         for call in calls {
             if self.can_repeat[call] {
                 self.retire(call).into_iter().for_each(|operand| self.settle(operand));
