@@ -69,7 +69,7 @@ fn agrees_with_the_reference_on_mutated_schedules() {
             };
             let held: Vec<u64> =
                 (0..mutant.len()).map(|step| reference_held(&graph, &mutant, step)).collect();
-            assert_eq!(held_bytes(&graph, &mutant), held, "seed {seed}");
+            assert_eq!(held_bytes(&graph, &mutant, &[]), held, "seed {seed}");
             assert_eq!(Some(&proof.peak_bytes), held.iter().max());
             assert!(proof.peak_bytes >= graph.floor().0, "seed {seed}");
             (schedule, accepted) = (mutant, accepted + 1);
