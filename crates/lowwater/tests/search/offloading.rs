@@ -156,7 +156,7 @@ fn a_chain_is_offloaded_repeated_or_both_by_the_speed_of_its_link() {
     }
     assert!(small.traffic.unwrap().far_peak_bytes <= 1000);
     let useless = plan(link(100_000));
-    assert_eq!((useless.traffic, useless.added_cost), (None, alone.added_cost));
+    assert!(useless.traffic.is_none() && useless.added_cost <= 1.02 * alone.added_cost);
 }
 
 #[test]

@@ -21,7 +21,7 @@ const SMALL_OPS: usize = 24;
 /// How often the budget is halved, towards the least that adds no more than a forward.
 const BISECTIONS: usize = 5;
 /// The share of the effort for annealing beside reloads, whose chains are short.
-const POLISH_EFFORT: f64 = 0.2;
+const POLISH_EFFORT: f64 = 0.4;
 /// Annealing seldom lowers a greedy plan's cost by more than this factor.
 const NEAR: f64 = 1.5;
 

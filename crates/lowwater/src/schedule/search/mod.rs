@@ -136,13 +136,13 @@ impl<'a> Search<'a> {
             let order = self.problem.with_fences(&least.schedule);
             seeds = vec![self.finish_greedily(&order, budget, i128::MAX)];
         }
-        self.polish(&seeds, budget)
+        self.polish(&seeds, budget, self.work.polish)
     }
 
-    fn polish(&self, seeds: &[Candidate], budget: i64) -> Found {
+    fn polish(&self, seeds: &[Candidate], budget: i64, work: u64) -> Found {
         // Little work goes further in one hot round than in several cool ones.
-        let rounds = (self.work.polish / self.problem.size / FULL_HEAT_WORK).clamp(1, ROUNDS);
-        let (best, bound) = self.cheapest(seeds, budget, self.work.polish, rounds);
+        let rounds = (work / self.problem.size / FULL_HEAT_WORK).clamp(1, ROUNDS);
+        let (best, bound) = self.cheapest(seeds, budget, work, rounds);
         self.found(&best, bound, true)
     }
 
@@ -156,14 +156,15 @@ impl<'a> Search<'a> {
         self.found(&self.nearest_seed(signed(budget)), 0, false)
     }
 
-    /// The same as [`fit`](Self::fit), but it gives up if no seed fits.
+    /// The same as [`fit`](Self::fit), as one of several searches: it does half of the work, and
+    /// gives up if no seed fits.
     pub fn polished(&self, budget: u64) -> Found {
         let budget = signed(budget);
         let seeds = self.seeds(&[self.checkpointed()], budget, i128::MAX);
         if seeds[0].peak > budget {
             self.found(&seeds[0], 0, false)
         } else {
-            self.polish(&seeds, budget)
+            self.polish(&seeds, budget, self.work.polish / 2)
         }
     }
 
