@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer, SparseAdam
+from torch.optim import Adagrad, Optimizer, SparseAdam
 
 from lowwater.errors import headline
 from lowwater.torch import compat
@@ -109,6 +109,8 @@ def _run(
             shape = [2 * _SIDE, _SIDE, *[1] * rank][:rank]
             weight = nn.Parameter(torch.randn(shape, dtype=dtype, device=CPU).to(device))
             twin.param_groups[group]["params"].append(weight)
+            if isinstance(twin, Adagrad):  # In torch 2.11 only its constructor makes state.
+                twin.state[weight] = Adagrad([weight]).state[weight]
             shares.append(Share(group, weight))
         for _ in range(_STEPS):
             for share in shares:
