@@ -1,6 +1,7 @@
 """Makes the kinds of ONNX file that people run: decoders with a cache, detectors, quantised models.
 
-Weights are random. Each function writes one file.
+The decoders and Whisper have their published weights, and the others random ones. Each function
+writes one file.
 """
 
 import tempfile
@@ -86,8 +87,13 @@ class Decoder(torch.nn.Module):
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
-def decoder(config, path, past_length=3):
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+def pretrained(kind, name):
+    return kind.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
+
+
+def decoder(name, path, past_length=3):
+    model = pretrained(transformers.AutoModelForCausalLM, name)
+    config = model.config
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     shape = 1, heads, past_length, config.hidden_size // config.num_attention_heads
     parts = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in "kv"]
@@ -103,13 +109,11 @@ def decoder(config, path, past_length=3):
 
 
 def distilgpt2_decoder(path):
-    decoder(transformers.GPT2Config(n_layer=6), path)
+    decoder("distilbert/distilgpt2", path)
 
 
 def smollm2(path):
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
-    layers = {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
-    decoder(transformers.LlamaConfig(**sizes, **layers, tie_word_embeddings=True), path)
+    decoder("HuggingFaceTB/SmolLM2-135M-Instruct", path)
 
 
 def merged_decoder(source, path):
@@ -142,8 +146,8 @@ def merged_decoder(source, path):
 class WhisperPart(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        config = transformers.WhisperConfig(attn_implementation="eager")
-        self.whisper = transformers.WhisperForConditionalGeneration(config)
+        kind = transformers.WhisperForConditionalGeneration
+        self.whisper = pretrained(kind, "openai/whisper-tiny")
 
     def forward(self, first, heard=None):
         if heard is None:
