@@ -4,6 +4,8 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
+use crate::quantise::vectorised;
+
 /// A function of one float.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -29,6 +31,16 @@ pub enum Activation {
     Exp,
     /// The hyperbolic tangent.
     Tanh,
+    /// `x` if it is positive, and else this multiple of `exp(x) - 1`.
+    Elu(f32),
+    /// `ln(1 + exp(x))`.
+    Softplus,
+    /// The natural logarithm.
+    Log,
+    /// The sine.
+    Sin,
+    /// The cosine.
+    Cos,
 }
 
 impl Activation {
@@ -41,7 +53,7 @@ impl Activation {
         match self {
             _ if self == Self::NONE => {}
             Self::Clamp(least, most) => Clamp(least, most).map_mut(values),
-            Self::LeakyRelu(slope) => map(values, |x| if x < 0.0 { slope * x } else { x }),
+            Self::LeakyRelu(slope) => map(values, |x| x * if x < 0.0 { slope } else { 1.0 }),
             Self::HardSigmoid(slope, intercept) => map(values, |x| gate(x, slope, intercept)),
             Self::HardSwish => map(values, |x| x * gate(x, 1.0 / 6.0, 0.5)),
             Self::Sigmoid => vecmath::Sigmoid {}.map_mut(values),
@@ -51,6 +63,11 @@ impl Activation {
             Self::Erf => vecmath::Erf {}.map_mut(values),
             Self::Exp => vecmath::Exp {}.map_mut(values),
             Self::Tanh => vecmath::Tanh {}.map_mut(values),
+            Self::Elu(alpha) => vecmath::Elu { alpha }.map_mut(values),
+            Self::Softplus => vecmath::Softplus {}.map_mut(values),
+            Self::Log => vecmath::Ln {}.map_mut(values),
+            Self::Sin => vecmath::Sin::new().map_mut(values),
+            Self::Cos => vecmath::Cos::new().map_mut(values),
         }
     }
 
@@ -64,7 +81,14 @@ impl Activation {
 }
 
 fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    values.iter_mut().for_each(|x| *x = function(*x));
+    vectorised(
+        #[inline(always)]
+        || {
+            for x in values {
+                *x = function(*x);
+            }
+        },
+    );
 }
 
 #[derive(Clone, Copy)]

@@ -26,7 +26,7 @@ mod workers;
 
 pub use activation::Activation;
 pub use channelwise::{Channelwise, Combine};
-pub use product::{Blocks, Factors, Narrow, Packing, Product, Stored, WeightOrder};
+pub use product::{Blocks, Factors, Narrow, Packing, Product, Short, Stored, WeightOrder};
 pub use spread::Spread;
 pub use walk::{Walk, broadcast_strides, dense_strides, gather};
 pub use window::{Axis, Window};

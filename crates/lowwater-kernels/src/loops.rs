@@ -70,6 +70,7 @@ macro_rules! integers {
             "Max" => each!(|a: $type, b: $type| a.max(b)),
             "Neg" => each!(|a: $type| a.wrapping_neg()),
             "Abs" => each!(|a: $type| a.wrapping_abs()),
+            "Sign" => each!(|a: $type| a.signum()),
             name => comparisons!(name, $type),
         }
     };
@@ -101,27 +102,36 @@ fn floats(name: &str) -> Option<Loop> {
         "Div" => each!(|a: f32, b: f32| a / b),
         "Min" => each!(|a: f32, b: f32| if a < b || a.is_nan() { a } else { b }),
         "Max" => each!(|a: f32, b: f32| if a > b || a.is_nan() { a } else { b }),
-        "Pow" => each!(|a: f32, b: f32| match b {
-            2.0 => a * a,
-            3.0 => a * a * a,
-            _ => a.powf(b),
-        }),
-        "PRelu" => each!(|a: f32, b: f32| if a < 0.0 { a * b } else { a }),
+        "Pow" => Some(power),
+        "PRelu" => each!(|a: f32, b: f32| a * if a < 0.0 { b } else { 1.0 }),
+        "Sign" => each!(|a: f32| if a.abs() > 0.0 { 1.0_f32.copysign(a) } else { a + 0.0 }),
         "Neg" => each!(|a: f32| -a),
         "Abs" => each!(|a: f32| a.abs()),
         "Sqrt" => each!(|a: f32| a.sqrt()),
         "Reciprocal" => each!(|a: f32| a.recip()),
-        "Log" => each!(|a: f32| a.ln()),
-        "Sin" => each!(|a: f32| a.sin()),
-        "Cos" => each!(|a: f32| a.cos()),
         "Atan" => each!(|a: f32| a.atan()),
-        "Softplus" => each!(|a: f32| a.max(0.0) + (-a.abs()).exp().ln_1p()),
         "Round" => each!(|a: f32| a.round_ties_even()),
         "Floor" => each!(|a: f32| a.floor()),
         "Ceil" => each!(|a: f32| a.ceil()),
         "IsNaN" => each!(|a: f32| u8::from(a.is_nan())),
         name => comparisons!(name, f32),
     }
+}
+
+fn power([bases, exponents, _]: [&[u8]; OPERANDS], output: &mut [u8]) {
+    let exponents = cast_slice::<u8, f32>(exponents);
+    let are_all = |value| exponents.iter().fold(true, |all, &b| all & (b == value));
+    let pairs = cast_slice_mut::<u8, f32>(output).iter_mut().zip(cast_slice::<u8, f32>(bases));
+    if are_all(2.0) {
+        return pairs.for_each(|(target, a)| *target = a * a);
+    }
+    pairs.zip(exponents).for_each(|((target, a), &b)| {
+        *target = match b {
+            2.0 => a * a,
+            3.0 => a * a * a,
+            _ => a.powf(b),
+        }
+    });
 }
 
 /// The loop that converts between two different types.
@@ -175,6 +185,6 @@ pub fn select(number: Number) -> Loop {
 
 /// Whether the loop of `name` reads one operand, and not two.
 pub fn is_unary(name: &str) -> bool {
-    let names = "Abs Atan Ceil Cos Floor IsNaN Log Neg Not Reciprocal Round Sin Softplus Sqrt";
+    let names = "Abs Atan Ceil Floor IsNaN Neg Not Reciprocal Round Sign Sqrt";
     names.split(' ').any(|one| one == name)
 }

@@ -29,8 +29,8 @@ impl Grid {
         let (least, most) = vectorised(
             #[inline(always)]
             || {
-                let least = crate::rows::fold(values, 0.0, |a, x| if x < a { x } else { a });
-                (least, crate::rows::fold(values, 0.0, |a, x| if x > a { x } else { a }))
+                let least = crate::rows::fold(values, 0.0, |x| x, |a, x| if x < a { x } else { a });
+                (least, crate::rows::fold(values, 0.0, |x| x, |a, x| if x > a { x } else { a }))
             },
         );
         let scale = if most == least { 1.0 } else { (most - least) / 255.0 };

@@ -4,6 +4,9 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 use crate::Workers;
 
+/// The side of the blocks in which a matrix is transposed. Of floats, it is a cache line.
+const SIDE: usize = 16;
+
 /// The strides of a row-major tensor.
 pub fn dense_strides(shape: &[usize]) -> Vec<isize> {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
@@ -89,20 +92,47 @@ fn gather_as<T: Pod + Send + Sync>(
     let (input, [step]) = (cast_slice::<u8, T>(input), walk.steps);
     // Rows along the next axis out are evenly spaced, which spares most of the divisions.
     let (height, [down]) = walk.outer.first().copied().unwrap_or((1, [0]));
-    workers.for_each_piece(cast_slice_mut(output), walk.length, walk.length, &|top, rows| {
-        let (mut start, mut left) = (0, 0);
-        for (row, output) in (top..).zip(rows.chunks_exact_mut(walk.length)) {
+    let unit = walk.length * if down == 1 { SIDE } else { 1 };
+    workers.for_each_piece(cast_slice_mut(output), unit, unit, &|piece, mut rows| {
+        let (mut row, mut start, mut left) = (piece * unit / walk.length, 0, 0);
+        while !rows.is_empty() {
             if left == 0 {
                 (start, left) = (first as isize + walk.start(row)[0], height - row % height);
             }
-            if step == 1 {
+            let count = if down == 1 { SIDE.min(left).min(rows.len() / walk.length) } else { 1 };
+            let (output, rest) = rows.split_at_mut(count * walk.length);
+            if count > 1 {
+                transpose(input, start, step, walk.length, output);
+            } else if step == 1 {
                 output.copy_from_slice(&input[start as usize..][..walk.length]);
             } else {
                 for (at, element) in output.iter_mut().enumerate() {
                     *element = input[(start + at as isize * step) as usize];
                 }
             }
-            (start, left) = (start + down, left - 1);
+            (rows, row) = (rest, row + count);
+            (start, left) = (start + down * count as isize, left - count);
         }
     });
+}
+
+/// Fills up to [`SIDE`] rows of `length`, whose columns are runs of the input that are `step` apart.
+fn transpose<T: Pod>(input: &[T], start: isize, step: isize, length: usize, rows: &mut [T]) {
+    let (count, mut block) = (rows.len() / length, [[T::zeroed(); SIDE]; SIDE]);
+    for first in (0..length).step_by(SIDE) {
+        let width = SIDE.min(length - first);
+        for (column, target) in (first..).zip(&mut block[..width]) {
+            let run = &input[(start + column as isize * step) as usize..];
+            match run.first_chunk() {
+                Some(whole) => *target = *whole,
+                None => target[..count].copy_from_slice(&run[..count]),
+            }
+        }
+        for (at, row) in (0..SIDE).zip(rows.chunks_exact_mut(length)) {
+            match row[first..].first_chunk_mut::<SIDE>() {
+                Some(whole) => *whole = std::array::from_fn(|column| block[column][at]),
+                None => row[first..].iter_mut().zip(&block).for_each(|(to, run)| *to = run[at]),
+            }
+        }
+    }
 }

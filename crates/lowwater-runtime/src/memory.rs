@@ -6,6 +6,7 @@ use std::slice;
 use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use lowwater_kernels::Short;
 use memmap2::MmapMut;
 
 use crate::RuntimeError;
@@ -172,6 +173,14 @@ impl<'a> Operands<'a> {
                 unsafe { slice::from_raw_parts(self.memory.source(span), span.range.len()) }
             }
         }))
+    }
+
+    /// What a constant input of float32 has been narrowed to.
+    pub fn short(&self, position: usize) -> Option<Short> {
+        match self.place(position)? {
+            Place::Constant(constant) => constant.short,
+            Place::Variable(_) => None,
+        }
     }
 
     /// An input, unless it is omitted or the first output lies exactly over it.

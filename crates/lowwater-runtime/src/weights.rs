@@ -6,8 +6,8 @@ use std::io;
 use std::ops::{Deref, Range};
 use std::sync::{Arc, Weak};
 
-use bytemuck::cast_slice_mut;
-use lowwater_kernels::Packing;
+use bytemuck::{cast_slice, cast_slice_mut};
+use lowwater_kernels::{Packing, Short, Stored};
 use lowwater_onnx::{Data, Model, Value, ValueId};
 
 use crate::RuntimeError;
@@ -15,6 +15,9 @@ use crate::memory::ALIGNMENT;
 
 /// The bytes of a weight that are held twice while it is rearranged, unless one row has more.
 const STAGED_BYTES: usize = 1 << 18;
+
+/// Smaller weights stay in the cache, where widening them costs more than it saves.
+const LEAST_NARROWED_BYTES: usize = 1 << 18;
 
 /// What tells the constants of one file apart, at any input sizes.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -56,21 +59,58 @@ pub(crate) struct Constant {
     block: Vec<u8>,
     range: Range<usize>,
     pub packing: Option<Packing>,
+    /// What its float32 elements are held as, if that loses nothing.
+    pub short: Option<Short>,
 }
 
 impl Constant {
-    fn read(data: &Data, packing: Option<Packing>) -> io::Result<Self> {
-        let bytes = packing.map_or(data.byte_count(), |it| it.packed_bytes(data.byte_count()));
+    fn zeroed(bytes: usize, packing: Option<Packing>, short: Option<Short>) -> io::Result<Self> {
         let block = bytemuck::try_zeroed_vec::<u8>(bytes + ALIGNMENT);
-        let mut block = block.map_err(|()| io::ErrorKind::OutOfMemory)?;
+        let block = block.map_err(|()| io::ErrorKind::OutOfMemory)?;
         let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        let range = start..start + bytes;
-        let target = &mut block[range.clone()];
-        match packing.filter(|_| !target.is_empty()) {
-            Some(packing) => read_packed(data, packing, target)?,
-            None => data.read_at(0, target)?,
+        Ok(Self { block, range: start..start + bytes, packing, short })
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.block[self.range.clone()]
+    }
+
+    fn read(data: &Data, packing: Option<Packing>) -> io::Result<Self> {
+        let Some(order) = packing.filter(|_| data.byte_count() > 0) else {
+            let mut constant = Self::zeroed(data.byte_count(), packing, None)?;
+            return data.read_at(0, constant.bytes_mut()).map(|()| constant);
+        };
+        if order.stored == Stored::Floats && data.byte_count() >= LEAST_NARROWED_BYTES {
+            for short in [Short::Brain, Short::Half] {
+                if let Some(constant) = Self::narrowed(data, order, short)? {
+                    return Ok(constant);
+                }
+            }
         }
-        Ok(Self { block, range, packing })
+        let mut constant = Self::zeroed(order.packed_bytes(data.byte_count()), packing, None)?;
+        all_rows(data, order, |first, rows| {
+            order.place(first, rows, constant.bytes_mut());
+            true
+        })?;
+        Ok(constant)
+    }
+
+    /// Many models were trained in 16 bits, and only exported in 32.
+    fn narrowed(data: &Data, packing: Packing, short: Short) -> io::Result<Option<Self>> {
+        let mut sample = [0.0; 64];
+        data.read_at(0, cast_slice_mut(&mut sample))?;
+        if !short.narrow(&sample, &mut [0; 64]) {
+            return Ok(None);
+        }
+        let mut constant = Self::zeroed(data.byte_count() / 2, Some(packing), Some(short))?;
+        let (order, mut bits) = (Packing { stored: Stored::Plain(2), ..packing }, Vec::new());
+        let is_exact = all_rows(data, packing, |first, rows| {
+            bits.resize(rows.len() / 4, 0);
+            let is_exact = short.narrow(cast_slice(rows), &mut bits);
+            order.place(first, cast_slice(&bits), constant.bytes_mut());
+            is_exact
+        })?;
+        Ok(is_exact.then_some(constant))
     }
 }
 
@@ -138,7 +178,12 @@ pub(crate) fn total_bytes<'a>(constants: impl Iterator<Item = &'a Arc<Constant>>
     constants.filter(|it| seen.insert(Arc::as_ptr(it))).map(|it| it.len() as u64).sum()
 }
 
-fn read_packed(data: &Data, packing: Packing, target: &mut [u8]) -> io::Result<()> {
+/// Shows `take` a few rows at a time, with the number of the first, for as long as it agrees.
+fn all_rows(
+    data: &Data,
+    packing: Packing,
+    mut take: impl FnMut(usize, &[u8]) -> bool,
+) -> io::Result<bool> {
     let (length, total) = (packing.row_bytes(), data.byte_count());
     let is_sequential = matches!(data, Data::Varints { .. });
     let step = if is_sequential { total } else { STAGED_BYTES.next_multiple_of(length).min(total) };
@@ -146,7 +191,9 @@ fn read_packed(data: &Data, packing: Packing, target: &mut [u8]) -> io::Result<(
     for start in (0..total).step_by(step) {
         let staged = &mut cast_slice_mut(&mut words)[..step.min(total - start)];
         data.read_at(start, staged)?;
-        packing.place(start / length, staged, target);
+        if !take(start / length, staged) {
+            return Ok(false);
+        }
     }
-    Ok(())
+    Ok(true)
 }

@@ -5,6 +5,7 @@ mod dots;
 mod narrow;
 mod packing;
 mod tile;
+mod winograd;
 
 use std::ops::Range;
 
@@ -12,8 +13,8 @@ use rten_simd::SimdOp;
 
 use crate::activation::Clamp;
 use crate::{Activation, Window, Workers};
-use dots::{Dots, STREAMS, Streams};
-pub use narrow::{Blocks, Narrow};
+use dots::{Dots, Floats, STREAMS, Streams};
+pub use narrow::{Blocks, Narrow, Short};
 pub use packing::{Packing, Stored};
 use packing::{Panel, WIDEST};
 use tile::{Block, Place, Run, TALL};
@@ -72,6 +73,9 @@ pub struct Factors<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
+#[repr(align(64))]
+struct Aligned<const FLOATS: usize>([f32; FLOATS]);
+
 /// The output, of which each task writes a rectangle that no other touches.
 struct Shared(*mut f32);
 
@@ -86,17 +90,26 @@ impl Product {
         [input, window.taps() * self.channels * width, window.output_pixels() * width]
     }
 
-    /// Panics if a slice has the wrong length.
-    pub fn run(&self, factors: Factors, output: &mut [f32], workers: &Workers) {
+    fn check(&self, factors: Factors, output: &[f32]) {
         let [inputs, weights, outputs] = self.sizes();
         assert_eq!([factors.input.len(), output.len()], [inputs, outputs]);
         assert!(factors.narrow.is_some() || factors.weights.len() == weights);
         assert!(factors.bias.is_none_or(|bias| bias.len() == self.groups * self.columns));
+    }
+
+    /// Panics if a slice has the wrong length.
+    pub fn run(&self, factors: Factors, output: &mut [f32], workers: &Workers) {
+        self.check(factors, output);
         if output.is_empty() {
             return;
         }
         let is_one_row = self.window == Window::pointwise(1) && self.groups == 1;
-        if is_one_row && self.order != WeightOrder::ByRow && factors.narrow.is_none() {
+        let can_stream = match self.order {
+            WeightOrder::Panels => !matches!(factors.narrow, Some(Narrow::Blocks(_))),
+            WeightOrder::ByColumn => factors.narrow.is_none(),
+            WeightOrder::ByRow => false,
+        };
+        if is_one_row && can_stream {
             return self.dots(factors, output, workers);
         }
         let work = output.len() * self.window.taps() * self.channels;
@@ -124,12 +137,13 @@ impl Product {
             if !self.accumulates {
                 sums.fill(0.0);
             }
-            let columns = &factors.weights[first * self.channels..];
-            let dots = Dots { row: factors.input, columns, sums };
-            if self.order == WeightOrder::Panels {
-                Streams(dots).dispatch()
-            } else {
-                dots.dispatch()
+            let (row, start) = (factors.input, first * self.channels);
+            match factors.narrow {
+                Some(Narrow::Shorts(short, bits)) => short.stream(row, &bits[start..], sums),
+                _ if self.order == WeightOrder::Panels => {
+                    Streams::<Floats> { row, columns: &factors.weights[start..], sums }.dispatch();
+                }
+                _ => Dots { row, columns: &factors.weights[start..], sums }.dispatch(),
             }
             let bias = factors.bias.map_or(&[][..], |bias| &bias[first..]);
             sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
@@ -145,7 +159,7 @@ impl Product {
         rows: Range<usize>,
         panels: Range<usize>,
     ) {
-        let (clamp, remaining) = self.activation.split();
+        let clamp = self.activation.split().0;
         let (width, depth) = (self.groups * self.columns, self.window.taps() * self.channels);
         let mut places = [Place::Inside(0); BLOCK_ROWS];
         let last_tap = self.window.axes.map(|axis| axis.kernel - 1);
@@ -156,23 +170,26 @@ impl Product {
         }
         let mut runs = [Run::default(); BLOCK_RUNS];
         let mut staged = None;
-        for panel in Panel::all(self.columns).take(panels.end).skip(panels.start) {
+        let panels = || Panel::all(self.columns).take(panels.end).skip(panels.start);
+        // Rows that lie far apart would compete for the same few sets of the cache.
+        let is_spread = self.order == WeightOrder::ByRow && width > WIDEST;
+        for panel in panels() {
             let column = group * self.columns + panel.first;
             let is_staged = factors.narrow.is_some() || self.order == WeightOrder::ByColumn;
-            let most = if is_staged { STAGED_FLOATS / panel.width } else { usize::MAX };
+            let most = if is_staged || is_spread { STAGED_FLOATS / panel.width } else { usize::MAX };
             let mut done = 0;
             loop {
                 let (count, end) = self.next_runs(done, most.min(BLOCK_DEPTH), &mut runs);
                 let from = |start| factors.weights.get(start..).unwrap_or_default();
                 let (weights, weight_stride) = match self.order {
-                    _ if is_staged => {
+                    _ if is_staged || is_spread && rows.len() > 2 * TALL => {
                         #[expect(clippy::unnecessary_lazy_evaluations, reason = "it is large")]
-                        let staged = staged.get_or_insert_with(|| [0.0; STAGED_FLOATS]);
-                        let staged = &mut staged[..(end - done) * panel.width];
+                        let staged = staged.get_or_insert_with(|| Aligned([0.0; STAGED_FLOATS]));
+                        let staged = &mut staged.0[..(end - done) * panel.width];
                         let (panel, rows) = (Panel { first: column, ..panel }, done..end);
                         match factors.narrow {
                             Some(narrow) => narrow.stage(self, panel, rows, staged),
-                            None => self.gather(factors.weights, panel, rows, staged, |x| x),
+                            None => self.stage(factors.weights, panel, rows, staged, copy),
                         }
                         (&*staged, panel.width)
                     }
@@ -201,28 +218,53 @@ impl Product {
                     break;
                 }
             }
-            for row in rows.clone().filter(|_| remaining != Activation::NONE) {
-                let first = output.0.wrapping_add(row * width + column);
-                // SAFETY: this is a row of this task's rectangle.
-                remaining.apply(unsafe { std::slice::from_raw_parts_mut(first, panel.width) });
-            }
+        }
+        let (Range { start, end }, first) = (Panel::span(panels()), group * self.columns);
+        // SAFETY: this is the task's rectangle.
+        unsafe { self.activate(output, rows, first + start..first + end) };
+    }
+
+    /// Applies the part of the activation that the tiles have not.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else uses this rectangle of the output meanwhile.
+    #[inline]
+    unsafe fn activate(&self, output: &Shared, rows: Range<usize>, columns: Range<usize>) {
+        let (remaining, width) = (self.activation.split().1, self.groups * self.columns);
+        let step = if columns.len() == width { rows.len() } else { 1 };
+        for row in rows.step_by(step).take_while(|_| remaining != Activation::NONE) {
+            let first = output.0.wrapping_add(row * width + columns.start);
+            // SAFETY: by this function's contract.
+            remaining.apply(unsafe { std::slice::from_raw_parts_mut(first, step * columns.len()) });
         }
     }
 
-    /// Gathers some rows of a panel from weights that lie by column.
-    fn gather<T: Copy>(
+    /// Fills `staged` with some `rows` of a panel, which counts its columns over all groups.
+    #[inline(always)]
+    fn stage<T>(
         &self,
         weights: &[T],
         panel: Panel,
         rows: Range<usize>,
         staged: &mut [f32],
-        widen: impl Fn(T) -> f32,
+        widen: impl Fn(&[T], &mut [f32]),
     ) {
         let (taps, depth) = (self.window.taps(), self.window.taps() * self.channels);
+        if self.order == WeightOrder::Panels {
+            let start = panel.first * depth + rows.start * panel.width;
+            return widen(&weights[start..][..staged.len()], staged);
+        }
         for (row, target) in rows.zip(staged.chunks_exact_mut(panel.width)) {
+            if self.order == WeightOrder::ByRow {
+                let start = row * self.groups * self.columns + panel.first;
+                widen(&weights[start..][..panel.width], target);
+                continue;
+            }
             let first = panel.first * depth + row % self.channels * taps + row / self.channels;
-            let weights = weights[first..].iter().step_by(depth);
-            target.iter_mut().zip(weights).for_each(|(target, &weight)| *target = widen(weight));
+            for (target, weight) in target.chunks_mut(1).zip(weights[first..].chunks(depth)) {
+                widen(&weight[..1], target);
+            }
         }
     }
 
@@ -244,4 +286,12 @@ impl Product {
         }
         (count, at)
     }
+}
+
+/// A panel's row is too short to be worth a call.
+#[inline(always)]
+fn copy(source: &[f32], target: &mut [f32]) {
+    let ((blocks, rest), (targets, last)) = (source.as_chunks::<8>(), target.as_chunks_mut());
+    targets.iter_mut().zip(blocks).for_each(|(target, block)| *target = *block);
+    last.iter_mut().zip(rest).for_each(|(target, x)| *target = *x);
 }

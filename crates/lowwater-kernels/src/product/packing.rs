@@ -1,9 +1,12 @@
 //! The order in which kernels read constant weights. Only integers' has padding.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
 
+use super::Short;
 use crate::integer::WIDTH;
 
 /// Columns that one tile computes together: whole vectors, or less than one.
@@ -24,6 +27,10 @@ impl SimdOp for Lanes {
     }
 }
 
+pub(super) fn lanes() -> usize {
+    Lanes.dispatch()
+}
+
 /// The vectors across a tile. Below AVX-512, x86 has only 16 registers.
 pub(super) const fn most_vectors(lanes: usize) -> usize {
     if lanes == 16 || cfg!(target_arch = "aarch64") { 4 } else { 2 }
@@ -34,7 +41,7 @@ pub(super) const WIDEST: usize = 16 * most_vectors(16);
 
 impl Panel {
     pub fn all(columns: usize) -> impl Iterator<Item = Self> {
-        let (lanes, mut next) = (Lanes.dispatch(), 0);
+        let (lanes, mut next) = (lanes(), 0);
         std::iter::from_fn(move || {
             let (first, left) = (next, columns - next);
             let vectors = (left / lanes).min(most_vectors(lanes));
@@ -43,6 +50,12 @@ impl Panel {
             (width > 0).then_some(Self { first, width })
         })
     }
+
+    /// The columns of some adjacent panels.
+    pub fn span(panels: impl Iterator<Item = Self>) -> Range<usize> {
+        let spans = panels.map(|panel| panel.first..panel.first + panel.width);
+        spans.reduce(|all, next| all.start..next.end).unwrap_or_default()
+    }
 }
 
 /// What the elements of packed weights are.
@@ -50,6 +63,8 @@ impl Panel {
 pub enum Stored {
     /// Of this many bytes, which is 1, 2 or 4, and unchanged.
     Plain(usize),
+    /// As `Plain(4)`, but the kernel also takes them as a [`Short`] that holds them all exactly.
+    Floats,
     /// Bytes for an [`IntegerProduct`](crate::integer::IntegerProduct), which keeps two rows side
     /// by side. Unsigned ones become 128 less.
     Pairs {
@@ -79,7 +94,12 @@ pub struct Packing {
 impl Packing {
     /// The bytes of a row of the source.
     pub fn row_bytes(&self) -> usize {
-        self.row_length() * if let Stored::Plain(width) = self.stored { width } else { 1 }
+        let width = match self.stored {
+            Stored::Plain(width) => width,
+            Stored::Floats => 4,
+            Stored::Pairs { .. } => 1,
+        };
+        self.row_length() * width
     }
 
     fn row_length(&self) -> usize {
@@ -98,24 +118,38 @@ impl Packing {
         }
     }
 
-    /// For a matrix of floats that was stored by column and is now in panels: a function that
-    /// copies out a row of the source, given the packed bytes and the row's number.
-    pub fn row_reader(self) -> Option<impl Fn(&[u8], usize, &mut [u8]) + Send + Sync> {
-        fn copy<T: Pod>(packed: &[u8], first: usize, step: usize, target: &mut [u8]) {
+    /// Whether [`read_row`](Self::read_row) serves: for a matrix of floats that was stored by
+    /// column and is now in panels.
+    pub fn has_rows(&self) -> bool {
+        let is_float = matches!(self.stored, Stored::Plain(2 | 4) | Stored::Floats);
+        is_float && self.is_by_column && self.panels && self.taps == 1
+    }
+
+    /// Copies out a row of the source. `short` is what [`Stored::Floats`] were narrowed to.
+    pub fn read_row(&self, packed: &[u8], short: Option<Short>, row: usize, target: &mut [u8]) {
+        fn copy<T: Pod>(packed: &[u8], first: usize, step: usize, target: &mut [T]) {
             let lane = cast_slice::<u8, T>(packed)[first..].iter().step_by(step);
-            cast_slice_mut(target).iter_mut().zip(lane).for_each(|(to, &x)| *to = x);
+            target.iter_mut().zip(lane).for_each(|(to, &x)| *to = x);
         }
-        let copy = match self.stored {
-            Stored::Plain(2) => copy::<u16>,
-            Stored::Plain(4) => copy::<u32>,
-            _ => return None,
-        };
-        let panels: Vec<_> = Panel::all(self.columns).collect();
-        let read = move |packed: &[u8], row: usize, target: &mut [u8]| {
-            let panel = panels[panels.partition_point(|panel| panel.first <= row) - 1];
-            copy(packed, panel.first * self.channels + row - panel.first, panel.width, target);
-        };
-        (self.is_by_column && self.panels && self.taps == 1).then_some(read)
+        let whole = row - row % (most_vectors(lanes()) * lanes());
+        let mut panels = Panel::all(self.columns - whole);
+        let holds = |panel: &Panel| whole + panel.first + panel.width > row;
+        let Panel { first, width } = panels.find(holds).expect("the row is in the matrix");
+        let start = (whole + first) * self.channels + row - whole - first;
+        match short {
+            Some(short) => {
+                let mut bits = [0; 256];
+                for (at, floats) in cast_slice_mut(target).chunks_mut(bits.len()).enumerate() {
+                    let first = start + at * bits.len() * width;
+                    copy(packed, first, width, &mut bits[..floats.len()]);
+                    short.widen(&bits[..floats.len()], floats);
+                }
+            }
+            None if self.stored == Stored::Plain(2) => {
+                copy::<u16>(packed, start, width, cast_slice_mut(target));
+            }
+            None => copy::<u32>(packed, start, width, cast_slice_mut(target)),
+        }
     }
 
     /// Puts `rows`, which start at row `first` of the source, in their places in `target`. Both
@@ -126,7 +160,7 @@ impl Packing {
             Stored::Plain(2) => {
                 self.place_plain::<u16>(first, cast_slice(rows), cast_slice_mut(target))
             }
-            Stored::Plain(_) => {
+            Stored::Plain(_) | Stored::Floats => {
                 self.place_plain::<u32>(first, cast_slice(rows), cast_slice_mut(target))
             }
             Stored::Pairs { is_signed } => self.place_pairs(first, rows, target, is_signed),

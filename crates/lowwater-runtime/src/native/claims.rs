@@ -9,7 +9,7 @@ const FIRST_OPSET: i64 = 7;
 fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
     const ANY: usize = usize::MAX;
     Some(match op_type {
-        "Abs" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil" | "Cos" | "Erf"
+        "Abs" | "Sign" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil" | "Cos" | "Erf"
         | "Exp" | "Floor" | "HardSwish" | "IsNaN" | "Log" | "Neg" | "Not" | "Reciprocal"
         | "Relu" | "Sigmoid" | "Sin" | "Sqrt" | "Tanh" | "Identity" | "GlobalAveragePool" => {
             (1, 1, "")
@@ -66,7 +66,7 @@ fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
         "Gemm" => (3, 1, "alpha beta transA transB"),
         "HardSigmoid" => (1, 1, "alpha beta"),
         "LayerNormalization" => (3, 3, "axis epsilon stash_type"),
-        "LeakyRelu" | "Swish" => (1, 1, "alpha"),
+        "Elu" | "LeakyRelu" | "Swish" => (1, 1, "alpha"),
         "MaxPool" => (1, 1, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"),
         "Pad" => (4, 1, "mode pads value"),
         "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceMax" | "ReduceMean" | "ReduceMin"

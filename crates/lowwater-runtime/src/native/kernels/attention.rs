@@ -70,14 +70,7 @@ pub(super) fn build(call: Call) -> Result<Kernel, String> {
                 for (row, scores) in (top..).zip(scores.chunks_exact_mut(length)) {
                     let own =
                         masks.map(|all| &all[(at(3) * mask.1 + row % mask.1) * mask.2..][..mask.2]);
-                    match own.unwrap_or(&[0.0]) {
-                        [shift] => scores.iter_mut().for_each(|x| *x = *x * scale + shift),
-                        own => scores
-                            .iter_mut()
-                            .zip(own)
-                            .for_each(|(x, shift)| *x = *x * scale + shift),
-                    }
-                    rows::softmax(scores, false);
+                    rows::masked_softmax(scores, scale, own.unwrap_or(&[0.0]));
                     // One NaN spoils the sum, and so all of the row.
                     if clears_nans && scores[0].is_nan() {
                         scores.fill(0.0);

@@ -33,6 +33,11 @@ pub(in crate::native) fn activation(name: &str, call: Call) -> Result<Option<Act
         "Erf" => Activation::Erf,
         "Exp" => Activation::Exp,
         "Tanh" => Activation::Tanh,
+        "Elu" => Activation::Elu(call.float("alpha", 1.0)?),
+        "Softplus" => Activation::Softplus,
+        "Log" => Activation::Log,
+        "Sin" => Activation::Sin,
+        "Cos" => Activation::Cos,
         _ => return Ok(None),
     }))
 }
@@ -40,7 +45,7 @@ pub(in crate::native) fn activation(name: &str, call: Call) -> Result<Option<Act
 /// Whether the order of the axes means nothing to the operator.
 pub(in crate::native) fn is_elementwise(name: &str) -> bool {
     let others = "Relu Clip LeakyRelu HardSigmoid HardSwish Sigmoid Swish Gelu Erf Exp Tanh \
-        Cast Where Identity";
+        Elu Softplus Log Sin Cos Cast Where Identity";
     others.split(' ').any(|other| other == name)
         || [Number::Float, Number::Bool].iter().any(|&n| loops::arithmetic(name, n).is_some())
 }

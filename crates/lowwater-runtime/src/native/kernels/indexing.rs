@@ -24,16 +24,15 @@ pub(super) fn gather(call: Call, order: Option<Option<Packing>>) -> Result<Kerne
         other => return Err(format!("{other} is not supported as an index")),
     };
     let is_table = |packing: &Packing| axis == 0 && shape == [packing.columns, packing.channels];
-    let packed = order.flatten().filter(is_table);
+    let packed = order.flatten().filter(is_table).filter(Packing::has_rows);
     let table = call.model.values[call.id(0)?].constant.clone().filter(|data| {
         let is_large = data.byte_count() >= LEAST_UNREAD_BYTES && bytes >= LEAST_ROW_BYTES;
         order.is_none() && axis == 0 && is_large && matches!(data, Data::Embedded { .. })
     });
     let unread = table.as_ref().map(|_| 0);
-    let read_row = packed.and_then(Packing::row_reader);
-    let packed = packed.filter(|_| read_row.is_some()).map(|packing| (0, packing));
     let kernel = Kernel::fallible(move |operands, _| {
         let (input, indices) = (operands.optional(0).unwrap_or_default(), operands.input::<u8>(1));
+        let short = operands.short(0);
         let blocks = operands.output::<u8>(0).chunks_exact_mut(indices.len() / width * bytes);
         for (outer, block) in blocks.enumerate() {
             for (target, index) in
@@ -42,18 +41,18 @@ pub(super) fn gather(call: Call, order: Option<Option<Packing>>) -> Result<Kerne
                 let at = usize::try_from(if index < 0 { index + size as i64 } else { index }).ok();
                 let outside = || format!("index {index} is outside an axis of size {size}");
                 let at = at.filter(|&at| at < size).ok_or_else(outside)?;
-                match (&table, &read_row) {
+                match (&table, packed) {
                     (Some(table), _) => {
                         table.read_at(at * bytes, target).map_err(|error| error.to_string())?
                     }
-                    (_, Some(read_row)) => read_row(input, at, target),
+                    (_, Some(packing)) => packing.read_row(input, short, at, target),
                     _ => target.copy_from_slice(&input[(outer * size + at) * bytes..][..bytes]),
                 }
             }
         }
         Ok(())
     });
-    Ok(Kernel { packed, unread, ..kernel })
+    Ok(Kernel { packed: packed.map(|packing| (0, packing)), unread, ..kernel })
 }
 
 pub(super) fn pad(call: Call) -> Result<Kernel, String> {

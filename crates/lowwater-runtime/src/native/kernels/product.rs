@@ -1,7 +1,7 @@
 //! Matrix products, and the operators that slide a window.
 
 use lowwater_kernels::{
-    Activation, Axis, Blocks, Channelwise, Combine, Factors, Narrow, Packing, Product, Spread,
+    Activation, Axis, Blocks, Channelwise, Combine, Factors, Narrow, Packing, Product, Short, Spread,
     Stored, Walk, WeightOrder, Window, broadcast_strides,
 };
 use lowwater_onnx::{ElementType, WindowAxis};
@@ -10,7 +10,7 @@ use super::{activation, product_of};
 use crate::backend::Kernel;
 use crate::memory::Operands;
 use crate::native::call::{Call, require};
-use crate::native::lower::{BIAS, RESIDUAL, THEN, TRANSPOSED};
+use crate::native::lower::{BIAS, PHASE, RESIDUAL, THEN, TRANSPOSED};
 
 pub(super) fn epilogue(call: Call) -> Result<Activation, String> {
     Ok(activation(call.node.text(THEN)?.unwrap_or_default(), call)?.unwrap_or(Activation::NONE))
@@ -19,8 +19,8 @@ pub(super) fn epilogue(call: Call) -> Result<Activation, String> {
 fn factors<'a>(operands: &Operands<'a>, is_half: bool) -> Factors<'a> {
     let factors =
         Factors { input: operands.input(0), bias: operands.optional(BIAS), ..<_>::default() };
-    if is_half {
-        return Factors { narrow: Some(Narrow::Halves(operands.input(1))), ..factors };
+    if let Some(short) = is_half.then_some(Short::Half).or(operands.short(1)) {
+        return Factors { narrow: Some(Narrow::Shorts(short, operands.input(1))), ..factors };
     }
     Factors { weights: operands.optional(1).unwrap_or_default(), ..factors }
 }
@@ -88,8 +88,16 @@ pub(super) fn convolution(call: Call, is_packed: bool) -> Result<Kernel, String>
     let kernel = if panels {
         let accumulates = call.has(RESIDUAL);
         let product = Product { window, groups, channels, columns, order, accumulates, activation };
+        let phase = match call.node.ints(PHASE)? {
+            Some(&[top, left]) => Some([top as usize, left as usize]),
+            _ => window.suits_squares().then_some([0; 2]),
+        };
         Kernel::new(move |operands, workers| {
-            product.run(factors(operands, is_half), target(operands, &product), workers);
+            let (factors, output) = (factors(operands, is_half), target(operands, &product));
+            match phase {
+                Some(phase) => product.run_in_squares(phase, factors, output, workers),
+                None => product.run(factors, output, workers),
+            }
         })
     } else {
         channelwise(Channelwise {
@@ -159,8 +167,8 @@ pub(super) fn matmul(call: Call, may_pack: bool) -> Result<Kernel, String> {
                 let input = &all.input[at(0) * left..][..left];
                 let own = at(1) * right..(at(1) + 1) * right;
                 let factors = match all.narrow {
-                    Some(Narrow::Halves(halves)) => {
-                        Factors { narrow: Some(Narrow::Halves(&halves[own])), ..all }
+                    Some(Narrow::Shorts(short, bits)) => {
+                        Factors { narrow: Some(Narrow::Shorts(short, &bits[own])), ..all }
                     }
                     _ => Factors { weights: &all.weights[own], ..all },
                 };
@@ -168,8 +176,8 @@ pub(super) fn matmul(call: Call, may_pack: bool) -> Result<Kernel, String> {
             }
         });
     });
-    let packing =
-        Packing { columns, channels, taps: 1, is_by_column, panels: true, stored: stored(is_half) };
+    let stored = if is_half { stored(is_half) } else { Stored::Floats };
+    let packing = Packing { columns, channels, taps: 1, is_by_column, panels: true, stored };
     Ok(Kernel { packed: is_packed.then_some((1, packing)), ..kernel.in_place(&[RESIDUAL]) })
 }
 

@@ -27,6 +27,8 @@ pub(super) const THEN: &str = "lowwater.then";
 pub(super) const TRANSPOSED: &str = "lowwater.transposed";
 /// Marks a `Resize` whose tensors have their channels last, while its scales do not.
 pub(super) const CHANNELS_LAST: &str = "lowwater.channels_last";
+/// Marks a `Conv` on a tile of an image that runs in squares: how far into one its first output is.
+pub(super) const PHASE: &str = "lowwater.phase";
 /// The inputs at which a lowered operator on bytes has the scale of input 0, of input 1 and of its
 /// output. Each zero follows its scale.
 pub(super) const FIRST_GRID: usize = 4;

@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::f32::consts::{FRAC_1_SQRT_2, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, SQRT_2};
 
 use lowwater_onnx::{AttributeValue, ElementType, Model, Node, ValueId};
 
@@ -47,10 +47,17 @@ impl Finder<'_> {
         let keeps_type = |x: &ValueId| self.model.values[*x].ty == *ty;
         match node.standard_type() {
             _ if ty.element != ElementType::Float32 => None,
-            "Mul" => match self.gelu(output).filter(keeps_type) {
-                Some(x) => Some(rewritten("Gelu", &[x], None)),
-                None => Some(rewritten("Swish", &[self.silu(output)?], None)),
-            },
+            "Mul" => {
+                if let Some((x, way)) = self.gelu(output).filter(|found| keeps_type(&found.0)) {
+                    let way = Some(("approximate", AttributeValue::Text(way.into())));
+                    return Some(rewritten("Gelu", &[x], way));
+                }
+                if let Some((inputs, epsilon)) = self.root_norm(output).filter(|f| keeps_type(&f.0[0])) {
+                    let epsilon = Some(("epsilon", AttributeValue::Float(epsilon)));
+                    return Some(rewritten("RMSNormalization", &inputs, epsilon));
+                }
+                Some(rewritten("Swish", &[self.silu(output)?], None))
+            }
             "Add" => {
                 let (inputs, epsilon) = self.layer_norm(output).filter(|f| keeps_type(&f.0[0]))?;
                 let epsilon = Some(("epsilon", AttributeValue::Float(epsilon)));
@@ -108,19 +115,29 @@ impl Finder<'_> {
         Some(self.either(id, "Mul").find(|&(x, gate)| self.unary(gate, "Sigmoid") == Some(x))?.0)
     }
 
-    /// The product, in any order, of `x`, `0.5` and `1 + erf(x / sqrt(2))`.
-    fn gelu(&self, id: ValueId) -> Option<ValueId> {
-        let gated = |gate| {
-            let scaled = self.unary(self.beside(gate, "Add", 1.0)?, "Erf")?;
+    /// The product, in any order, of `x`, `0.5` and one more than a gate. Also returns which
+    /// approximation that is.
+    fn gelu(&self, id: ValueId) -> Option<(ValueId, &'static str)> {
+        let exact = |gate| {
+            let scaled = self.unary(gate, "Erf")?;
             let divided = self.binary(scaled, "Div").filter(|&(_, by)| self.is(by, SQRT_2));
             divided.map(|(x, _)| x).or_else(|| self.beside(scaled, "Mul", FRAC_1_SQRT_2))
         };
-        let factors = self.either(id, "Mul").flat_map(|(pair, c)| {
+        let approximate = |gate| {
+            let sum = self.beside(self.unary(gate, "Tanh")?, "Mul", FRAC_2_PI.sqrt())?;
+            self.either(sum, "Add").find_map(|(x, term)| {
+                let (base, exponent) = self.binary(self.beside(term, "Mul", 0.044715)?, "Pow")?;
+                (base == x && self.is(exponent, 3.0)).then_some(x)
+            })
+        };
+        let mut factors = self.either(id, "Mul").flat_map(|(pair, c)| {
             self.either(pair, "Mul").flat_map(move |(a, b)| [[a, b, c], [b, c, a], [c, a, b]])
         });
-        let mut found =
-            factors.filter(|&[x, half, gate]| self.is(half, 0.5) && gated(gate) == Some(x));
-        found.next().map(|[x, ..]| x)
+        factors.find_map(|[x, half, gate]| {
+            let gate = self.beside(gate, "Add", 1.0).filter(|_| self.is(half, 0.5))?;
+            let ways = [(exact(gate), "none"), (approximate(gate), "tanh")];
+            Some((x, ways.into_iter().find(|way| way.0 == Some(x))?.1))
+        })
     }
 
     /// The operand of a mean along the last axis, which keeps that axis.
@@ -131,20 +148,37 @@ impl Finder<'_> {
         call.node.input(0).filter(|_| is_by_row && call.output().shape.len() == rank)
     }
 
+    /// The two operands of a commutative operator, of which the second is one row of its output.
+    fn with_row(&self, id: ValueId, op_type: &str) -> Option<(ValueId, ValueId)> {
+        let row = [*self.model.values[id].ty.shape.last()?];
+        self.either(id, op_type).find(|&(_, id)| self.model.values[id].ty.shape == row)
+    }
+
+    /// The input and scale of a normalisation by each row's root mean square, and its epsilon.
+    fn root_norm(&self, id: ValueId) -> Option<([ValueId; 2], f32)> {
+        let (normal, scale) = self.with_row(id, "Mul")?;
+        let normal = self.before_copies(normal);
+        let inverse = |id| {
+            let quotient = || Some(self.binary(id, "Div").filter(|&(one, _)| self.is(one, 1.0))?.1);
+            self.unary(id, "Reciprocal").or_else(quotient)
+        };
+        let times_inverse = || self.either(normal, "Mul").find_map(|(x, by)| Some((x, inverse(by)?)));
+        let (x, root) = self.binary(normal, "Div").or_else(times_inverse)?;
+        let mut terms = self.either(self.unary(root, "Sqrt")?, "Add");
+        let (mean, epsilon) = terms.find_map(|(a, b)| Some((a, self.scalar(b)?)))?;
+        let (square, x) = (self.row_mean(mean)?, self.before_copies(x));
+        let is_x = |id| self.before_copies(id) == x;
+        let is_square = self.binary(square, "Mul").is_some_and(|(a, b)| is_x(a) && is_x(b))
+            || self.binary(square, "Pow").is_some_and(|(a, b)| is_x(a) && self.is(b, 2.0));
+        is_square.then_some(([x, scale], epsilon))
+    }
+
     /// The input, scale and shift of a layer normalisation, and its epsilon.
     fn layer_norm(&self, id: ValueId) -> Option<([ValueId; 3], f32)> {
-        let row = [*self.model.values[id].ty.shape.last()?];
-        let is_row = |&(_, id): &(_, ValueId)| self.model.values[id].ty.shape == row;
-        let (scaled, shift) = self.either(id, "Add").find(is_row)?;
-        let (normal, scale) = self.either(scaled, "Mul").find(is_row)?;
-        let (centred, deviation) = self.binary(normal, "Div")?;
+        let (scaled, shift) = self.with_row(id, "Add")?;
+        let ([centred, scale], epsilon) = self.root_norm(scaled)?;
         let (x, mean) = self.binary(centred, "Sub")?;
-        let mut terms = self.either(self.unary(deviation, "Sqrt")?, "Add");
-        let (variance, epsilon) = terms.find_map(|(a, b)| Some((a, self.scalar(b)?)))?;
-        let square = self.row_mean(variance)?;
-        let is_square = self.binary(square, "Mul") == Some((centred, centred))
-            || self.binary(square, "Pow").is_some_and(|(a, b)| a == centred && self.is(b, 2.0));
-        (is_square && self.row_mean(mean) == Some(x)).then_some(([x, scale, shift], epsilon))
+        (self.row_mean(mean) == Some(x)).then_some(([x, scale, shift], epsilon))
     }
 
     /// The right operand of a product before its last two axes were swapped, if that is as quick
