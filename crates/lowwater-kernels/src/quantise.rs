@@ -2,6 +2,8 @@
 
 use rten_simd::{Isa, SimdOp};
 
+use crate::rows::extreme;
+
 /// Adding this rounds a small float to the nearest even integer, which is then its low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -26,13 +28,24 @@ impl Grid {
 
     /// The unsigned grid that just covers `values` and 0.
     pub fn covering(values: &[f32]) -> Self {
-        let (least, most) = vectorised(
+        struct Extremes<'a>(&'a [f32]);
+
+        impl SimdOp for Extremes<'_> {
+            type Output = (f32, f32);
+
             #[inline(always)]
-            || {
-                let least = crate::rows::fold(values, 0.0, |x| x, |a, x| if x < a { x } else { a });
-                (least, crate::rows::fold(values, 0.0, |x| x, |a, x| if x > a { x } else { a }))
-            },
-        );
+            fn eval<I: Isa>(self, isa: I) -> (f32, f32) {
+                let (mut least, mut most) = (0.0, 0.0);
+                // The second pass finds a block in the first-level cache.
+                for block in self.0.chunks(4096) {
+                    least = extreme::<I, false>(isa, block, least);
+                    most = extreme::<I, true>(isa, block, most);
+                }
+                (least, most)
+            }
+        }
+
+        let (least, most) = Extremes(values).dispatch();
         let scale = if most == least { 1.0 } else { (most - least) / 255.0 };
         Self::new(scale, (-least / scale).clamp(0.0, 255.0).round_ties_even() as u8, false)
     }

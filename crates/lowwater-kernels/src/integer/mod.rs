@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod bytewise;
 mod depthwise;
 mod plain;
 
@@ -15,10 +17,16 @@ use plain::{Loops, Plain};
 
 /// Columns of a panel of the weights.
 pub(crate) const WIDTH: usize = 16;
+/// Rows of a panel that lie side by side, and the place of each among them. The first two are then
+/// the low bytes of 16-bit lanes.
+pub(crate) const QUAD: usize = 4;
+pub(crate) const PLACES: [usize; QUAD] = [0, 2, 1, 3];
 /// Rows of a full tile.
 const TALL: usize = 6;
 /// Inputs that a task keeps on its stack, less their zero and in 16 bits.
 const STAGED: usize = 72 << 10;
+/// Room after them, for loops that work on whole vectors.
+const SLACK: usize = 2 * WIDTH;
 /// The most rows that share each pass over the weights.
 const BLOCK_ROWS: usize = 16 * TALL;
 /// The most products in one sum.
@@ -46,7 +54,7 @@ pub struct Terms<'a> {
     pub input: &'a [u8],
     /// What those bytes mean.
     pub grid: Grid,
-    /// As [`Stored::Pairs`](crate::Stored::Pairs), or if it is depthwise as `[taps, channels]`.
+    /// As [`Stored::Quads`](crate::Stored::Quads), or if it is depthwise as `[taps, channels]`.
     pub weights: &'a [u8],
     /// Whether the file has the weights as `i8`.
     pub is_signed: bool,
@@ -159,9 +167,9 @@ impl IntegerProduct {
             && self.window.taps() <= depthwise::MAX_TAPS
     }
 
-    /// Products in each sum, up to an even number.
+    /// Products in each sum, up to whole quads.
     fn depth(&self) -> usize {
-        (self.window.taps() * self.channels).next_multiple_of(2)
+        (self.window.taps() * self.channels).next_multiple_of(QUAD)
     }
 
     /// Panics if a slice has the wrong length, or the depth is 0 or over [`MAX_DEPTH`].
@@ -173,7 +181,7 @@ impl IntegerProduct {
         self.run_with(Plain, terms, output, workers);
     }
 
-    fn run_with(&self, loops: impl Loops, terms: &Terms, output: &mut [u8], workers: &Workers) {
+    fn run_with<L: Loops>(&self, loops: L, terms: &Terms, output: &mut [u8], workers: &Workers) {
         let (rows, width) = (self.window.output_pixels(), self.groups * self.columns);
         assert_eq!(terms.input.len(), self.window.input_pixels() * self.groups * self.channels);
         assert_eq!(output.len(), rows * width * terms.output_width());
@@ -193,7 +201,8 @@ impl IntegerProduct {
         let across = panels.min(wanted.div_ceil(down));
         let output = &Shared(output.as_mut_ptr());
         workers.for_each(down * across, &|task| {
-            let (band, part, mut staged) = (task / across, task % across, [0; STAGED + WIDTH]);
+            let (band, part, mut staged) = (task / across, task % across, [0; STAGED + SLACK]);
+            let mut scratch = L::Scratch::default();
             let chosen = panels * part / across..panels * (part + 1) / across;
             for top in (blocks * band / down..blocks * (band + 1) / down).map(|it| it * height) {
                 for group in 0..self.groups {
@@ -201,11 +210,27 @@ impl IntegerProduct {
                     let task = Task { product: self, terms, group, rows, output };
                     loops.enter(
                         #[inline(always)]
-                        || task.run(loops, chosen.clone(), &mut staged),
+                        || task.run(loops, chosen.clone(), &mut staged, &mut scratch),
                     );
                 }
             }
         });
+    }
+}
+
+/// What a task has staged: how far each input lies above its zero.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    /// With [`SLACK`] after the rows.
+    steps: &'a [i16],
+    count: usize,
+    depth: usize,
+}
+
+impl<'a> Rows<'a> {
+    /// The rows of the tile that starts at `top`.
+    fn tile(self, top: usize) -> &'a [i16] {
+        &self.steps[top * self.depth..self.count.min(top + TALL) * self.depth]
     }
 }
 
@@ -220,7 +245,7 @@ struct Task<'a> {
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<L: Loops>(&self, loops: L, panels: Range<usize>, staged: &mut [i16]) {
+    fn run<L: Loops>(&self, loops: L, panels: Range<usize>, staged: &mut [i16], scratch: &mut L::Scratch) {
         let &IntegerProduct { groups, columns, .. } = self.product;
         let (depth, bytes, finish) =
             (self.product.depth(), self.terms.output_width(), self.terms.finish);
@@ -232,6 +257,8 @@ impl Task<'_> {
                 *total = Some(row.iter().map(|&steps| i32::from(steps)).sum());
             }
         }
+        let rows = Rows { steps: staged, count: self.rows.len(), depth };
+        loops.prepare(rows, self.terms.grid.zero, panels.len(), scratch);
         for panel in panels {
             let first = self.group * columns + panel * WIDTH;
             let (own, count) = (self.terms.columns(first), WIDTH.min(columns - panel * WIDTH));
@@ -239,7 +266,7 @@ impl Task<'_> {
             let weights = &self.terms.weights[start..][..WIDTH * depth];
             for top in (0..self.rows.len()).step_by(TALL) {
                 let height = TALL.min(self.rows.len() - top);
-                loops.multiply(&staged[top * depth..][..height * depth], weights, &mut sums);
+                loops.multiply(rows, top, weights, scratch, &mut sums);
                 for (row, &sums) in (top..).zip(&sums[..height]) {
                     let at = ((self.rows.start + row) * groups * columns + first) * bytes;
                     // SAFETY: this is a row of this task's rectangle.
@@ -252,7 +279,7 @@ impl Task<'_> {
         }
     }
 
-    /// Lays out what each row multiplies, with zeros for padding and for an odd row's last entry.
+    /// Lays out what each row multiplies, with zeros for padding and to fill the last quad.
     #[inline(always)]
     fn stage(&self, loops: impl Loops, staged: &mut [i16]) {
         let &IntegerProduct { window, groups, channels, .. } = self.product;
@@ -294,7 +321,7 @@ impl Task<'_> {
                     }
                 }
             }
-            staged[next] = 0;
+            staged[next..][..QUAD].fill(0);
         }
     }
 

@@ -2,17 +2,30 @@
 
 use bytemuck::Pod;
 
-use super::{Columns, Finish, Pair, TALL, WIDTH, put};
+use super::{Columns, Finish, PLACES, Pair, QUAD, Rows, TALL, WIDTH, put};
 
 pub(super) trait Loops: Copy + Sync {
     /// A sum for each column of a panel.
     type Row: Pod;
+    /// What a task keeps from one call to the next.
+    type Scratch: Default;
 
     /// Compiles `work`, which must be inlined, with the instructions that these loops use.
     fn enter(self, work: impl FnOnce());
 
-    /// Sets the first few `sums` to the products of as many `rows` with a panel.
-    fn multiply(self, rows: &[i16], panel: &[u8], sums: &mut [Self::Row; TALL]);
+    /// Readies `rows`, whose levels have this `zero`, to be multiplied by so many `panels`.
+    fn prepare(self, _rows: Rows, _zero: i32, _panels: usize, _scratch: &mut Self::Scratch) {}
+
+    /// Sets the first few `sums` to the products of a tile with a panel. The tiles of one panel
+    /// come in order.
+    fn multiply(
+        self,
+        rows: Rows,
+        top: usize,
+        panel: &[u8],
+        scratch: &mut Self::Scratch,
+        sums: &mut [Self::Row; TALL],
+    );
 
     /// Adds the levels under two taps, each times its own weight.
     fn weigh(self, sums: Self::Row, bytes: [[u8; WIDTH]; 2], flip: u8, weights: &Pair)
@@ -38,20 +51,20 @@ pub(super) struct Plain;
 
 impl Loops for Plain {
     type Row = [i32; WIDTH];
+    type Scratch = ();
 
     fn enter(self, work: impl FnOnce()) {
         work();
     }
 
-    fn multiply(self, rows: &[i16], panel: &[u8], sums: &mut [Self::Row; TALL]) {
-        for (row, sums) in rows.chunks_exact(panel.len() / WIDTH).zip(sums) {
+    fn multiply(self, rows: Rows, top: usize, panel: &[u8], (): &mut (), sums: &mut [Self::Row; TALL]) {
+        for (row, sums) in rows.tile(top).chunks_exact(rows.depth).zip(sums) {
             *sums = [0; WIDTH];
-            for (&[a, b], weights) in
-                row.as_chunks().0.iter().zip(panel.as_chunks::<{ 2 * WIDTH }>().0)
-            {
-                for (sum, &[first, second]) in sums.iter_mut().zip(weights.as_chunks().0) {
-                    *sum += i32::from(a) * i32::from(first as i8)
-                        + i32::from(b) * i32::from(second as i8);
+            for (steps, weights) in row.as_chunks::<QUAD>().0.iter().zip(panel.chunks(QUAD * WIDTH)) {
+                // The order is its own inverse.
+                let steps = PLACES.map(|place| i32::from(steps[place]));
+                for (sum, quad) in sums.iter_mut().zip(weights.as_chunks::<QUAD>().0) {
+                    *sum += (0..QUAD).map(|at| steps[at] * i32::from(quad[at] as i8)).sum::<i32>();
                 }
             }
         }
@@ -113,7 +126,7 @@ mod tests {
         let window = Window { images: 1, axes: [Axis::pointwise(1), axis, axis] };
         let (workers, grid) = (Workers::new(1).unwrap(), Grid::new(0.5, 200, true));
         let finishes = [Finish::Sums, Finish::Floats(&[0.25]), Finish::Bytes([-40.0, 99.0], grid)];
-        for (groups, channels, columns, weights) in [(1, 5, 20, 32 * 46), (20, 1, 1, 20 * 9)] {
+        for (groups, channels, columns, weights) in [(1, 5, 20, 32 * 48), (20, 1, 1, 20 * 9)] {
             let product = IntegerProduct { window, groups, channels, columns };
             let (input, weights) = (&noise(81 * groups * channels), &noise(weights));
             for finish in finishes {

@@ -7,7 +7,7 @@ use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
 
 use super::Short;
-use crate::integer::WIDTH;
+use crate::integer::{PLACES, QUAD, WIDTH};
 
 /// Columns that one tile computes together: whole vectors, or less than one.
 #[derive(Clone, Copy)]
@@ -65,9 +65,9 @@ pub enum Stored {
     Plain(usize),
     /// As `Plain(4)`, but the kernel also takes them as a [`Short`] that holds them all exactly.
     Floats,
-    /// Bytes for an [`IntegerProduct`](crate::integer::IntegerProduct), which keeps two rows side
+    /// Bytes for an [`IntegerProduct`](crate::integer::IntegerProduct), which keeps four rows side
     /// by side. Unsigned ones become 128 less.
-    Pairs {
+    Quads {
         /// Whether the source is of `i8`, or else of `u8`.
         is_signed: bool,
     },
@@ -97,7 +97,7 @@ impl Packing {
         let width = match self.stored {
             Stored::Plain(width) => width,
             Stored::Floats => 4,
-            Stored::Pairs { .. } => 1,
+            Stored::Quads { .. } => 1,
         };
         self.row_length() * width
     }
@@ -110,9 +110,9 @@ impl Packing {
     pub fn packed_bytes(&self, bytes: usize) -> usize {
         let depth = self.channels * self.taps;
         match self.stored {
-            Stored::Pairs { .. } if bytes > 0 => {
+            Stored::Quads { .. } if bytes > 0 => {
                 let groups = bytes / (depth * self.columns);
-                groups * self.columns.next_multiple_of(WIDTH) * depth.next_multiple_of(2)
+                groups * self.columns.next_multiple_of(WIDTH) * depth.next_multiple_of(QUAD)
             }
             _ => bytes,
         }
@@ -163,15 +163,15 @@ impl Packing {
             Stored::Plain(_) | Stored::Floats => {
                 self.place_plain::<u32>(first, cast_slice(rows), cast_slice_mut(target))
             }
-            Stored::Pairs { is_signed } => self.place_pairs(first, rows, target, is_signed),
+            Stored::Quads { is_signed } => self.place_quads(first, rows, target, is_signed),
         }
     }
 
-    fn place_pairs(&self, first: usize, rows: &[u8], target: &mut [u8], is_signed: bool) {
-        let height = (self.channels * self.taps).next_multiple_of(2);
+    fn place_quads(&self, first: usize, rows: &[u8], target: &mut [u8], is_signed: bool) {
+        let height = (self.channels * self.taps).next_multiple_of(QUAD);
         let mut put = |column: usize, row: usize, byte: u8| {
             let panel = column / WIDTH * WIDTH * height;
-            let at = panel + row / 2 * 2 * WIDTH + column % WIDTH * 2 + row % 2;
+            let at = panel + row / QUAD * QUAD * WIDTH + column % WIDTH * QUAD + PLACES[row % QUAD];
             target[at] = if is_signed { byte } else { byte ^ 0x80 };
         };
         for (index, row) in (first..).zip(rows.chunks_exact(self.row_length())) {

@@ -176,7 +176,7 @@ pub(super) fn product(call: Call) -> Result<Kernel, String> {
 
     let (is_signed, panels) = (second.is_signed, !product.is_depthwise());
     let (columns, stored) = if panels {
-        (product.columns, Stored::Pairs { is_signed })
+        (product.columns, Stored::Quads { is_signed })
     } else {
         (filters, Stored::Plain(1))
     };

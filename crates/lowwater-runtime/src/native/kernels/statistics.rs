@@ -123,7 +123,7 @@ pub(super) fn group_normalization(call: Call) -> Result<Kernel, String> {
         workers.for_each_piece(operands.output_from(0), length, 2 * length, &|first, piece| {
             for (index, row) in (first..).zip(piece.chunks_exact_mut(length)) {
                 let own = index % groups * parts..(index % groups + 1) * parts;
-                rows::normalize_parts(row, epsilon, &scale[own.clone()], &shift[own]);
+                rows::normalize(row, epsilon, &scale[own.clone()], Some(&shift[own]));
             }
         });
     });
