@@ -91,7 +91,7 @@ fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
     );
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Clamp(f32, f32);
 
 impl Clamp {

@@ -68,6 +68,11 @@ impl Window {
         self.axes.iter().map(|axis| axis.kernel).product()
     }
 
+    /// Whether each output pixel reads only the input pixel of the same number.
+    pub(crate) fn is_pointwise(&self) -> bool {
+        self.axes.iter().all(|it| it.kernel == 1 && it.stride == 1 && it.input == it.output)
+    }
+
     pub(crate) fn input_pixels(&self) -> usize {
         self.images * self.axes.iter().map(|axis| axis.input).product::<usize>()
     }

@@ -129,16 +129,19 @@ impl Data {
 }
 
 pub(crate) fn read_range(file: &File, offset: u64, target: &mut [u8]) -> io::Result<()> {
-    let (needed, size) = (offset.saturating_add(target.len() as u64), file.metadata()?.len());
-    if needed > size {
-        return Err(io::Error::other(format!("has {size} bytes, but a tensor ends at {needed}")));
-    }
+    let needed = offset.saturating_add(target.len() as u64);
     // Forked processes share a file's cursor, so it must not be used where there is fork.
     #[cfg(unix)]
-    return std::os::unix::fs::FileExt::read_exact_at(file, target, offset);
+    let read = std::os::unix::fs::FileExt::read_exact_at(file, target, offset);
     #[cfg(not(unix))]
-    io::Seek::seek(&mut &*file, io::SeekFrom::Start(offset))
-        .and_then(|_| io::Read::read_exact(&mut &*file, target))
+    let read = io::Seek::seek(&mut &*file, io::SeekFrom::Start(offset))
+        .and_then(|_| io::Read::read_exact(&mut &*file, target));
+    read.map_err(|error| match file.metadata().map(|metadata| metadata.len()) {
+        Ok(size) if needed > size => {
+            io::Error::other(format!("has {size} bytes, but a tensor ends at {needed}"))
+        }
+        _ => error,
+    })
 }
 
 fn name_file(path: &Path, error: &io::Error) -> io::Error {

@@ -285,9 +285,7 @@ impl Task<'_> {
         let &IntegerProduct { window, groups, channels, .. } = self.product;
         let (depth, [deep, tall, wide]) =
             (self.product.depth(), window.axes.map(|axis| axis.kernel));
-        let is_plain =
-            window.axes.iter().all(|it| it.kernel == 1 && it.stride == 1 && it.input == it.output);
-        if is_plain && groups == 1 && depth == channels {
+        if window.is_pointwise() && groups == 1 && depth == channels {
             return self.convert(loops, self.rows.start * depth, self.rows.len() * depth, staged);
         }
         let (last, are_adjacent) =

@@ -161,18 +161,24 @@ impl Product {
     ) {
         let clamp = self.activation.split().0;
         let (width, depth) = (self.groups * self.columns, self.window.taps() * self.channels);
-        let mut places = [Place::Inside(0); BLOCK_ROWS];
-        let last_tap = self.window.axes.map(|axis| axis.kernel - 1);
-        for (place, at) in places.iter_mut().zip(self.window.pixels(rows.clone())) {
-            let corners = self.window.source(at, [0; 3]).zip(self.window.source(at, last_tap));
-            let inside = |(first, _)| Place::Inside(first * self.groups * self.channels);
-            *place = corners.map_or(Place::Border(at), inside);
-        }
+        let mut places;
+        let places = if self.window.is_pointwise() {
+            &[][..]
+        } else {
+            places = [Place::Inside(0); BLOCK_ROWS];
+            let last = self.window.axes.map(|axis| axis.kernel - 1);
+            for (place, at) in places.iter_mut().zip(self.window.pixels(rows.clone())) {
+                let corners = self.window.source(at, [0; 3]).zip(self.window.source(at, last));
+                let inside = |(first, _)| Place::Inside(first * self.groups * self.channels);
+                *place = corners.map_or(Place::Border(at), inside);
+            }
+            &places[..rows.len()]
+        };
         let mut runs = [Run::default(); BLOCK_RUNS];
         let mut staged = None;
         let panels = || Panel::all(self.columns).take(panels.end).skip(panels.start);
         // Rows that lie far apart would compete for the same few sets of the cache.
-        let is_spread = self.order == WeightOrder::ByRow && width > WIDEST;
+        let is_spread = self.order == WeightOrder::ByRow && width > 2 * WIDEST;
         for panel in panels() {
             let column = group * self.columns + panel.first;
             let is_staged = factors.narrow.is_some() || self.order == WeightOrder::ByColumn;
@@ -198,7 +204,7 @@ impl Product {
                 };
                 let block = Block {
                     window: &self.window,
-                    places: &places[..rows.len()],
+                    places,
                     rows: rows.clone(),
                     runs: &runs[..count],
                     input: factors.input.get(group * self.channels..).unwrap_or_default(),

@@ -44,7 +44,7 @@ type Sources = [[*const f32; TALL]; BLOCK_RUNS];
 /// One pass over one panel of some rows of the output.
 pub(super) struct Block<'a> {
     pub window: &'a Window,
-    /// One for each of `rows`.
+    /// One for each of `rows`, or none where each reads the input's row of the same number.
     pub places: &'a [Place],
     pub rows: Range<usize>,
     pub runs: &'a [Run],
@@ -83,14 +83,26 @@ impl SimdOp for Block<'_> {
 impl Block<'_> {
     #[inline(always)]
     fn panel<I: Isa, const VECTORS: usize, const IS_PARTIAL: bool>(&self, isa: I) {
-        let (mut top, mut sources) = (self.rows.start, [[ZEROS.as_ptr(); TALL]; BLOCK_RUNS]);
+        let (mut top, mut all) = (self.rows.start, None);
+        let mut only = [[ZEROS.as_ptr(); TALL]];
         while top < self.rows.end {
-            self.find_sources(top, &mut sources);
+            let sources = if let ([], [run]) = (self.places, self.runs) {
+                for row in 0..TALL {
+                    let first = (top + row).min(self.rows.end - 1) * self.input_stride + run.offset;
+                    only[0][row] = self.input[first..][..run.length].as_ptr();
+                }
+                &only[..]
+            } else {
+                #[expect(clippy::unnecessary_lazy_evaluations, reason = "it is large")]
+                let all = all.get_or_insert_with(|| [[ZEROS.as_ptr(); TALL]; BLOCK_RUNS]);
+                self.find_sources(top, all);
+                all
+            };
             if self.rows.end - top > 2 * SHORT {
-                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, &sources);
+                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, sources);
                 top += TALL;
             } else {
-                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, &sources);
+                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, sources);
                 top += SHORT;
             }
         }
@@ -100,9 +112,9 @@ impl Block<'_> {
     #[inline(never)]
     fn find_sources(&self, top: usize, sources: &mut Sources) {
         for row in 0..TALL {
-            let place = self.places[(top + row).min(self.rows.end - 1) - self.rows.start];
+            let index = (top + row).min(self.rows.end - 1) - self.rows.start;
             for (run, sources) in self.runs.iter().zip(&mut *sources) {
-                let start = match place {
+                let start = match self.places[index] {
                     Place::Inside(first) => Some(first + run.offset),
                     Place::Border(at) => {
                         let pixel = self.window.source(at, run.tap);
@@ -121,7 +133,7 @@ impl Block<'_> {
         &self,
         isa: I,
         top: usize,
-        sources: &Sources,
+        sources: &[[*const f32; TALL]],
     ) {
         let ops = isa.f32();
         let (lanes, last) = (ops.len(), self.rows.end - 1);
@@ -170,9 +182,16 @@ impl Block<'_> {
                     }
                 }
             }
+            if self.clamp != Clamp::NONE {
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = self.clamp.eval(isa, sums[row][vector]);
+                    }
+                }
+            }
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    let result = self.clamp.eval(isa, sums[row][vector]);
+                    let result = sums[row][vector];
                     if IS_PARTIAL {
                         ops.store_ptr_mask(result, target(row), mask);
                     } else {
