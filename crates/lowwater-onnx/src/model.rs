@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use index_vec::IndexVec;
 
-use crate::{Attribute, AttributeValue, Data, ModelFile, OnnxError, TensorType};
+use crate::{Attribute, AttributeValue, Data, Marks, ModelFile, OnnxError, TensorType};
 
 /// Sizes for named dimensions. An unnamed one goes by its tensor and axis, as in `x[0]`.
 pub type Dims = BTreeMap<String, u64>;
@@ -34,6 +34,8 @@ pub struct Model {
     pub opsets: BTreeMap<String, i64>,
     /// In a [`Trace`](crate::Trace), no constant but these may differ in another run.
     pub varying: HashSet<ValueId>,
+    /// In a [`Trace`](crate::Trace) only, those of the values.
+    pub marks: Marks,
 }
 
 /// A tensor: an input, a constant or a node's output.
@@ -92,6 +94,14 @@ impl Model {
     /// The other files that hold its weights.
     pub fn weight_files(&self) -> BTreeSet<PathBuf> {
         self.values.iter().filter_map(|value| value.constant.as_ref()?.weight_file()).collect()
+    }
+}
+
+impl Value {
+    /// Takes the type and the elements of `other`, and keeps its name.
+    pub fn take_on(&mut self, other: &Self) {
+        self.ty.shape.clone_from(&other.ty.shape);
+        (self.ty.element, self.constant) = (other.ty.element, other.constant.clone());
     }
 }
 

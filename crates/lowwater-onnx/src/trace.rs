@@ -7,9 +7,9 @@ use std::collections::{HashMap, HashSet};
 
 use index_vec::IndexVec;
 
-use crate::fold::{self, Known, MAX_FOLDED_ELEMENTS};
-use crate::infer::{self, Call, Gap};
-use crate::{Data, Model, Node, OnnxError, TensorType, ValueId};
+use crate::fold::MAX_FOLDED_ELEMENTS;
+use crate::reinference::{Reinference, State};
+use crate::{Data, Mark, Model, Node, OnnxError, Outlines, TensorType, ValueId};
 
 /// Computes a model's stages while it is read. An answer of `None` ends the reading with
 /// [`OnnxError::Halted`].
@@ -49,7 +49,7 @@ pub struct Stage {
 #[derive(Clone, Debug)]
 pub(crate) enum Entry {
     /// At some sizes it may be folded.
-    Node(Node),
+    Node(Box<Node>),
     /// Takes the elements of a computed value for a constant.
     Read { of: ValueId, into: ValueId },
     /// Checks the next of the trace's decisions.
@@ -74,7 +74,8 @@ pub enum Replay {
 /// The stages of one way through a model.
 #[derive(Clone, Debug)]
 pub struct Trace {
-    /// Every value at the sizes of the last run. The nodes are in the stages.
+    /// Every value at the sizes of the last run, except for those that only folded nodes read. The
+    /// nodes are in the stages.
     pub model: Model,
     /// One or more.
     pub stages: Vec<Stage>,
@@ -82,8 +83,8 @@ pub struct Trace {
     /// the traces that exist.
     pub is_by_chance: bool,
     pub(crate) decisions: Vec<Decision>,
-    /// Values that some reader may not have seen yet. Only a whole replay clears them.
-    pub(crate) changed: IndexVec<ValueId, bool>,
+    /// Made by the first replay: the state of each value, and the entries of each stage.
+    pub(crate) kept: Option<(IndexVec<ValueId, State>, Vec<Outlines>)>,
 }
 
 impl Trace {
@@ -98,29 +99,38 @@ impl Trace {
         inputs: &[&TensorType],
         runner: &mut dyn Runner,
     ) -> Result<Replay, OnnxError> {
-        let mut table = Table { model: &mut self.model, changed: &mut self.changed };
+        let (states, outlines) = self.kept.get_or_insert_with(|| {
+            self.model.marks = Mark::all(&self.model);
+            let outlines = self.stages.iter().map(|stage| Outlines::new(stage.nodes()));
+            (self.model.values.iter().map(State::new).collect(), outlines.collect())
+        });
+        let mut table = Reinference::new(&mut self.model, states);
         for (position, &ty) in inputs.iter().enumerate() {
             table.set(table.model.inputs[position], ty.clone(), None);
         }
         let mut decided = 0;
         for (number, stage) in self.stages.iter().enumerate() {
-            let mut is_changed = false;
+            let (outlines, mut nodes, mut is_changed) = (&outlines[number], 0, false);
             for entry in &stage.entries {
                 match *entry {
-                    Entry::Node(ref node) if table.is_stale(node) => {
-                        is_changed = true;
-                        if !table.infer(node)? {
-                            return Ok(Replay::Outgrown);
+                    Entry::Node(ref node) => {
+                        if table.is_stale(outlines.operands(nodes)[0].iter().copied()) {
+                            is_changed = true;
+                            if !table.infer(node, outlines, nodes)? {
+                                return Ok(Replay::Outgrown);
+                            }
                         }
+                        nodes += 1;
                     }
-                    Entry::Node(_) => {}
                     Entry::Read { of, into } => {
+                        table.write(of);
                         let Some(data) = elements(table.model, of, runner)? else {
                             return Ok(Replay::Outgrown);
                         };
                         table.set(into, table.model.values[of].ty.clone(), Some(data));
                     }
                     Entry::Decision(id) => {
+                        table.write(id);
                         let (made, value) = (&self.decisions[decided], &table.model.values[id]);
                         let data = made.1.as_ref().and(value.constant.clone());
                         let found = Decision(value.ty.clone(), data);
@@ -132,14 +142,16 @@ impl Trace {
                     }
                 }
             }
-            is_changed |= stage.unsized_node.as_ref().is_some_and(|node| table.is_stale(node));
+            let last_reads = || stage.unsized_node.iter().flat_map(Node::reads);
+            is_changed |= table.is_stale(last_reads());
+            stage.results.iter().copied().chain(last_reads()).for_each(|id| table.write(id));
             let types = runner.run(table.model, stage, number, is_changed);
             let outputs = stage.unsized_node.iter().flat_map(|node| &node.outputs).flatten();
             for (&id, ty) in outputs.zip(types.ok_or(OnnxError::Halted)?) {
                 table.set(id, ty, None);
             }
         }
-        self.changed.iter_mut().for_each(|flag| *flag = false);
+        states.iter_mut().for_each(|state| state.is_changed = false);
         Ok(Replay::Done)
     }
 }
@@ -157,47 +169,10 @@ pub(crate) fn elements(
     Ok(Some(Data::Memory(runner.read(model, id).ok_or(OnnxError::Halted)?.into())))
 }
 
-struct Table<'a> {
-    model: &'a mut Model,
-    changed: &'a mut IndexVec<ValueId, bool>,
-}
-
-impl Table<'_> {
-    fn is_stale(&self, node: &Node) -> bool {
-        node.reads().any(|id| self.changed[id])
-    }
-
-    fn set(&mut self, id: ValueId, ty: TensorType, constant: Option<Data>) {
-        let value = &mut self.model.values[id];
-        if value.ty != ty || value.constant != constant {
-            (value.ty, value.constant, self.changed[id]) = (ty, constant, true);
-        }
-    }
-
-    /// Returns whether it could.
-    fn infer(&mut self, node: &Node) -> Result<bool, OnnxError> {
-        let known = Known::default();
-        let call = Call::new(node, node.outputs.len(), &self.model.values, &known);
-        let types: Vec<_> = match infer::output_types(&call) {
-            Ok(types) => types.into_iter().map(Some).collect(),
-            Err(Gap::Invalid(cause)) => return Err(OnnxError::invalid(node, cause)),
-            Err(Gap::Unknown(_)) => return Ok(false),
-        };
-        let mut folded = fold::outputs(&call, &types).unwrap_or_default().into_iter();
-        for (id, ty) in node.outputs.iter().zip(types) {
-            let constant = folded.next();
-            if let Some((id, ty)) = id.zip(ty) {
-                self.set(id, ty, constant);
-            }
-        }
-        Ok(true)
-    }
-}
-
 impl Stage {
     fn nodes(&self) -> impl Iterator<Item = &Node> {
         self.entries.iter().filter_map(|entry| match entry {
-            Entry::Node(node) => Some(node),
+            Entry::Node(node) => Some(&**node),
             _ => None,
         })
     }
@@ -227,7 +202,7 @@ impl Stage {
                 && node.outputs.iter().flatten().any(|id| needed.contains(id))
             {
                 needed.extend(node.reads().filter(is_computed));
-                nodes.push(node.clone());
+                nodes.push(Node::clone(node));
             }
         }
         nodes.reverse();

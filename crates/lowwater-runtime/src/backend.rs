@@ -53,8 +53,9 @@ pub(crate) type Orders = HashMap<ValueId, Option<Packing>>;
 type Run = dyn Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync;
 
 /// An operator's code, and what it needs of the plan.
+#[derive(Clone)]
 pub(crate) struct Kernel {
-    pub run: Box<Run>,
+    pub run: Arc<Run>,
     /// The inputs that the first output may lie over.
     pub in_place: &'static [usize],
     /// A constant input that it reads in an order of its own.
@@ -78,7 +79,7 @@ impl Kernel {
     pub fn fallible(
         run: impl Fn(&mut Operands, &Workers) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
-        let run = Box::new(run);
+        let run = Arc::new(run);
         Self {
             run,
             in_place: &[],

@@ -1,10 +1,12 @@
 //! A model whose every node has a kernel, and which can take on other sizes.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
 
-use index_vec::{IndexSlice, IndexVec};
+use index_vec::{IndexSlice, IndexVec, index_vec};
 use lowwater_kernels::Packing;
-use lowwater_onnx::{Model, Node, Value, ValueId};
+use lowwater_onnx::{Mark, Marks, Model, Node, Outlines, Value, ValueId};
+use rustc_hash::FxHashMap;
 
 use crate::RuntimeError;
 use crate::backend::{Backends, Kernel, Orders};
@@ -24,13 +26,15 @@ pub(crate) struct Lowered {
     /// One for each node.
     pub operators: Vec<Operator>,
     /// For each view, the value that owns its bytes. Planning finds these.
-    pub owners: HashMap<ValueId, ValueId>,
+    pub owners: FxHashMap<ValueId, ValueId>,
     derived: Vec<Derived>,
     /// Constants on whose elements the lowering rests.
     used_up: HashSet<ValueId>,
     shared: Orders,
     /// Whether it serves one set of sizes only.
     is_rigid: bool,
+    /// Made when other sizes are first met.
+    outline: OnceLock<(Marks, Outlines)>,
 }
 
 /// A node of a rearranged model.
@@ -52,9 +56,9 @@ impl Lowered {
     ) -> Result<Self, RuntimeError> {
         let held = |id| Some((id, weights.order(&identity(&model.values[id])?)?));
         let shared = model.nodes.iter().flat_map(Node::reads).filter_map(held).collect();
-        let (operators, owners) = Default::default();
+        let (operators, owners, outline) = Default::default();
         let mut lowered =
-            Self { model, operators, owners, derived, used_up, shared, is_rigid: false };
+            Self { model, operators, owners, derived, used_up, shared, is_rigid: false, outline };
         let operator = |node| lowered.operator(node, is_guest(node), backends);
         lowered.operators = lowered.model.nodes.iter().map(operator).collect::<Result<_, _>>()?;
 
@@ -63,7 +67,11 @@ impl Lowered {
             let disputed = lowered.disputed();
             let orders = disputed.iter().map(|(&id, &packing)| (id, may_pack.then_some(packing)));
             lowered.shared.extend(orders);
-            lowered.renew(|node| node.reads().any(|id| disputed.contains_key(&id)), backends)?;
+            for index in 0..lowered.operators.len() {
+                if lowered.model.nodes[index].reads().any(|id| disputed.contains_key(&id)) {
+                    lowered.operators[index] = lowered.renewed(index, backends)?;
+                }
+            }
         }
         Ok(lowered)
     }
@@ -74,18 +82,15 @@ impl Lowered {
         members: Vec<Member>,
         backends: Backends,
     ) -> Result<Self, RuntimeError> {
-        let member = |member| match member {
-            Member::Old(index) => {
-                let node: &Node = &self.model.nodes[index];
-                Ok((node.clone(), self.operator(node, self.operators[index].is_guest, backends)?))
-            }
+        let member = |member: Member| match member {
+            Member::Old(index) => Ok((self.model.nodes[index].clone(), self.renewed(index, backends)?)),
             Member::New(pair) => Ok(*pair),
         };
         let (nodes, operators) =
             members.into_iter().map(member).collect::<Result<_, RuntimeError>>()?;
-        let (owners, derived, used_up) = Default::default();
+        let (owners, derived, used_up, outline) = Default::default();
         let (model, shared) = (Model { nodes, ..self.model.clone() }, self.shared.clone());
-        Ok(Self { model, operators, owners, derived, used_up, shared, is_rigid: true })
+        Ok(Self { model, operators, owners, derived, used_up, shared, is_rigid: true, outline })
     }
 
     pub fn owner(&self, id: ValueId) -> ValueId {
@@ -105,19 +110,8 @@ impl Lowered {
         Ok(Operator { is_guest, backend: backend.name(), has_sub_tensors, kernel })
     }
 
-    /// Makes the kernels of some nodes again. Returns which.
-    fn renew(
-        &mut self,
-        is_stale: impl Fn(&Node) -> bool,
-        backends: Backends,
-    ) -> Result<Vec<bool>, RuntimeError> {
-        let stale: Vec<_> = self.model.nodes.iter().map(is_stale).collect();
-        for (index, node) in self.model.nodes.iter().enumerate().filter(|&(index, _)| stale[index])
-        {
-            self.operators[index] =
-                self.operator(node, self.operators[index].is_guest, backends)?;
-        }
-        Ok(stale)
+    fn renewed(&self, index: usize, backends: Backends) -> Result<Operator, RuntimeError> {
+        self.operator(&self.model.nodes[index], self.operators[index].is_guest, backends)
     }
 
     /// The constants that are wanted in several orders, each with the first packing among those.
@@ -141,14 +135,22 @@ impl Lowered {
         settled.collect()
     }
 
-    /// Whether lowering would choose the same nodes at the sizes that `whole` has now.
+    /// The values that are not what they are in `whole`, with their ids there.
+    fn differences(&self, whole: &Model, origins: &Origins) -> Vec<(ValueId, ValueId)> {
+        let outline = || (Mark::all(&self.model), Outlines::new(&self.model.nodes));
+        let marks = &self.outline.get_or_init(outline).0;
+        let pairs = origins.iter_enumerated().map(|(id, &origin)| (id, origin));
+        pairs.filter(|&(id, origin)| marks[id] != whole.marks[origin]).collect()
+    }
+
+    /// Whether lowering would choose the same nodes at the sizes that a trace's model has now.
     pub fn suits(&self, whole: &Model, origins: &Origins) -> bool {
-        origins.iter_enumerated().all(|(id, &origin)| {
+        self.differences(whole, origins).into_iter().all(|(id, origin)| {
             let (old, new) = (&self.model.values[id], &whole.values[origin]);
             let kinds = |value: &Value| (value.ty.element, value.constant.is_some());
             let [before, after] = [old, new].map(|it| it.ty.shape.iter().map(|&size| size.min(2)));
-            let is_free = || !self.is_rigid && !self.used_up.contains(&id);
-            kinds(old) == kinds(new) && before.eq(after) && (is_same(old, new) || is_free())
+            let is_used_up = old.constant.is_some() && self.used_up.contains(&id);
+            kinds(old) == kinds(new) && before.eq(after) && !self.is_rigid && !is_used_up
         })
     }
 
@@ -160,33 +162,45 @@ impl Lowered {
         origins: &Origins,
         backends: Backends,
     ) -> Result<(IndexVec<ValueId, bool>, Vec<bool>), RuntimeError> {
-        let mut changed: IndexVec<_, _> = self.model.values.iter().map(|_| false).collect();
-        for (id, &origin) in origins.iter_enumerated() {
-            let (old, new) = (&mut self.model.values[id], &whole.values[origin]);
-            if !is_same(old, new) {
-                old.ty.shape.clone_from(&new.ty.shape);
-                (old.constant, changed[id]) = (new.constant.clone(), true);
-            }
+        let differences = self.differences(whole, origins);
+        let (mut marks, outlines) = self.outline.take().expect("the differences have needed it");
+        let mut changed = index_vec![false; marks.len()];
+        for (id, origin) in differences {
+            self.model.values[id].take_on(&whole.values[origin]);
+            (marks[id], changed[id]) = (whole.marks[origin], true);
         }
-        for derived in &self.derived {
-            if changed[derived.from] {
-                self.model.values[derived.id].ty.shape = derived.shape(&self.model);
-                changed[derived.id] = true;
+        for derived @ &Derived { id, from, .. } in &self.derived {
+            if changed[from] {
+                self.model.values[id].ty.shape = derived.shape(&self.model);
+                (marks[id], changed[id]) = (Mark::of(&self.model.values[id], false), true);
             }
         }
         for (&view, &owner) in &self.owners {
             changed[view] |= changed[owner];
         }
-        let is_stale = |node: &Node| {
-            node.reads().chain(node.outputs.iter().flatten().copied()).any(|id| changed[id])
-        };
-        let renewed = self.renew(is_stale, backends)?;
+        // Nodes that are alike share a kernel, unless it may rest on the elements of a weight.
+        let mut kernels: FxHashMap<u64, Kernel> = FxHashMap::default();
+        let mut renewed = vec![false; self.operators.len()];
+        for (index, is_renewed) in renewed.iter_mut().enumerate() {
+            let operands = || outlines.operands(index).into_iter().flatten();
+            *is_renewed = operands().any(|&id| changed[id]);
+            if !*is_renewed {
+                continue;
+            }
+            let key = outlines.key(index, operands().map(|&id| marks[id]));
+            if let Some(kernel) = kernels.get(&key) {
+                self.operators[index].kernel = kernel.clone();
+                continue;
+            }
+            self.operators[index] = self.renewed(index, backends)?;
+            let kernel = &self.operators[index].kernel;
+            if kernel.packed.is_none() && !operands().any(|&id| marks[id].is_of_weight()) {
+                kernels.insert(key, kernel.clone());
+            }
+        }
+        self.outline = (marks, outlines).into();
         Ok((changed, renewed))
     }
-}
-
-fn is_same(old: &Value, new: &Value) -> bool {
-    old.ty == new.ty && old.constant == new.constant
 }
 
 /// Blames the first node of a segment that the guest refuses alone, or else `node` itself.

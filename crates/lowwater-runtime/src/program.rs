@@ -165,8 +165,13 @@ impl Program {
         if fits {
             return self.trim(&renewed, means.weights);
         }
-        let (rooms, options) = (self.generous_rooms(), &means.options);
-        self.layout = match self.layout.stretch(&mut self.lowered, self.ports, rooms, options)? {
+        let (options, mut found) = (&means.options, None);
+        for rooms in [self.generous_rooms(options.goal), Rooms::exact(&self.lowered)] {
+            if found.is_none() {
+                found = self.layout.stretch(&mut self.lowered, self.ports, rooms, options)?;
+            }
+        }
+        self.layout = match found {
             Some(layout) => layout,
             None => Layout::search(&mut self.lowered, self.ports, options)?,
         };
@@ -177,11 +182,13 @@ impl Program {
         matches!(goal, Goal::Budget(bytes) if self.layout.arena_bytes as u64 > bytes)
     }
 
-    /// What has varied gets half as much again, so a growing length is seldom placed anew.
-    fn generous_rooms(&self) -> Rooms {
+    /// What has varied gets half as much again, so a growing length is seldom placed anew. Without
+    /// a budget, what is small gets far more.
+    fn generous_rooms(&self, goal: Goal) -> Rooms {
         let mut rooms = Rooms::exact(&self.lowered);
+        let small_bytes = if goal == Goal::default() { 1 << 20 } else { 0 };
         let grow = |(room, &has_varied): (&mut usize, &bool)| {
-            *room += if has_varied { *room / 2 } else { 0 };
+            *room += if has_varied { (*room / 2).max(small_bytes.min(*room * 7)) } else { 0 };
         };
         rooms.values.iter_mut().zip(&self.varied.0).for_each(grow);
         rooms.workspaces.iter_mut().zip(&self.varied.1).for_each(grow);

@@ -159,8 +159,9 @@ fn multiply<const ROWS: usize>(rows: &[i16], panel: &[u8], sums: &mut [Row]) -> 
     let mut totals = [[_mm256_setzero_si256(); 2]; ROWS];
     // SAFETY: each quad is within its row and within the panel.
     unsafe {
-        for first in (0..depth).step_by(QUAD) {
-            for pair in 0..2 {
+        // In one pass, both pairs would be begun at once, for which there are too few registers.
+        for pair in 0..2 {
+            for first in (0..depth / QUAD).map(|quad| quad * QUAD) {
                 let widen = |half: usize| {
                     let at = panel.as_ptr().add(first * WIDTH).cast::<__m256i>().add(half);
                     let quads = _mm256_loadu_si256(at);
@@ -173,8 +174,6 @@ fn multiply<const ROWS: usize>(rows: &[i16], panel: &[u8], sums: &mut [Row]) -> 
                     totals[row][0] = _mm256_add_epi32(totals[row][0], _mm256_madd_epi16(both, low));
                     totals[row][1] = _mm256_add_epi32(totals[row][1], _mm256_madd_epi16(both, high));
                 }
-                // Or else both pairs are begun at once, for which there are too few registers.
-                std::arch::asm!("", options(nostack, preserves_flags));
             }
         }
     }

@@ -6,6 +6,7 @@ use index_vec::IndexVec;
 
 use super::{Gap, Shape, axis_index};
 use crate::fold::{Known, MAX_FOLDED_ELEMENTS, Number};
+use crate::mark::MAX_MARKED_ELEMENTS;
 use crate::{Data, ElementType, Node, TensorType, Value, ValueId};
 
 pub(crate) struct Call<'a> {
@@ -14,6 +15,8 @@ pub(crate) struct Call<'a> {
     pub values: &'a IndexVec<ValueId, Value>,
     known: &'a Known,
     needed_weight_file: Cell<bool>,
+    /// Whether elements were read that a [`Mark`](crate::Mark) may leave out.
+    pub has_read_many: Cell<bool>,
     /// Why a value that was asked for could not be read.
     pub read_failure: OnceCell<String>,
     /// The first value that was asked for and is not known before the run.
@@ -27,8 +30,8 @@ impl<'a> Call<'a> {
         values: &'a IndexVec<ValueId, Value>,
         known: &'a Known,
     ) -> Self {
-        let (needed_weight_file, read_failure, missing) = Default::default();
-        Self { node, output_count, values, known, needed_weight_file, read_failure, missing }
+        let (needed_weight_file, has_read_many, read_failure, missing) = Default::default();
+        Self { node, output_count, values, known, needed_weight_file, has_read_many, read_failure, missing }
     }
 
     /// Whether a value was read that is only known while the weight files are present. Such a
@@ -82,6 +85,7 @@ impl<'a> Call<'a> {
         if ty.elements() == 0 {
             return Ok(Vec::new());
         }
+        self.has_read_many.update(|has| has || ty.elements() > MAX_MARKED_ELEMENTS);
         let unreadable = |cause: &String| {
             self.read_failure.get_or_init(|| cause.clone());
             unknown(&format!("which needs a weight file ({cause})"))

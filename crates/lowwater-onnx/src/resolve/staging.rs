@@ -81,7 +81,7 @@ impl<'p> Staging<'p> {
         model.varying.extend(outputs());
         self.made.extend(outputs());
         self.inherit(&node, false);
-        self.open.push(Entry::Node(node));
+        self.open.push(Entry::Node(node.into()));
     }
 
     fn inherit(&mut self, node: &Node, is_unsized: bool) {
@@ -102,7 +102,7 @@ impl<'p> Staging<'p> {
         };
         let entries = std::mem::take(&mut self.open);
         let nodes = entries.iter().filter_map(|entry| match entry {
-            Entry::Node(node) => Some(node),
+            Entry::Node(node) => Some(&**node),
             _ => None,
         });
         let read: HashSet<_> = nodes.flat_map(Node::reads).collect();
@@ -134,8 +134,7 @@ impl<'p> Staging<'p> {
         self.reads_left.clear();
         self.close(None, &Vec::from_iter(model.outputs.iter().map(|&(_, id)| id)));
         let Self { stages, decisions, is_by_chance, .. } = self;
-        let changed = model.values.iter().map(|_| false).collect();
-        Trace { model, stages, is_by_chance, decisions, changed }
+        Trace { model, stages, is_by_chance, decisions, kept: None }
     }
 }
 
