@@ -24,6 +24,12 @@ fn require(holds: bool, cause: &'static str) -> Checked<()> {
 impl Script {
     /// Follows which block of each part holds the right values, to the end of `ops`.
     pub fn check(&self, network: &Network, ops: Range<usize>) -> Result<(), Fault> {
+        let output = network.ops[ops.clone()].last().and_then(|op| op.writes.first());
+        self.check_tile(network, ops, output.map_or(Block::whole([0; RANK]), |&it| network.whole(it)))
+    }
+
+    /// The same, for a script that makes one `tile` of their output.
+    pub fn check_tile(&self, network: &Network, ops: Range<usize>, tile: Block) -> Result<(), Fault> {
         let ops = &network.ops[ops];
         let given = |&Part { tensor, block }: &Part| {
             let is_made = ops.iter().any(|op| op.writes.contains(&tensor));
@@ -38,7 +44,7 @@ impl Script {
         let is_whole = self.instructions.last().zip(ops.last()).is_some_and(|(instruction, op)| {
             let Part { tensor, block } = self.parts[instruction.write];
             op.writes == [tensor]
-                && block == network.whole(tensor)
+                && block == tile
                 && sound[instruction.write] == Some(block)
         });
         let instruction = self.instructions.len().saturating_sub(1);
@@ -118,18 +124,23 @@ fn run(
                     "has padding other than SAME",
                 )?;
             }
-            let outputs = made.block.0[along];
-            let count = (left + held.size() + after - reach).div_euclid(stride) + 1;
-            let is_aligned = outputs.start * stride - before == held.start - left;
-            require(is_aligned && count == outputs.size(), "does not line up with its input")?;
+            let (outputs, factor) = (made.block.0[along], rule.factors[along]);
+            let is_aligned = if factor > 1 {
+                let enlarged = Span { start: held.start * factor, end: held.end * factor };
+                (position, stride, left, after) == (0, 1, 0, 0) && outputs == enlarged
+            } else {
+                let count = (left + held.size() + after - reach).div_euclid(stride) + 1;
+                outputs.start * stride - before == held.start - left && count == outputs.size()
+            };
+            require(is_aligned, "does not line up with its input")?;
             // An output is spoilt if its window passes the sound block inside the tensor.
             let right = &mut right.0[along];
             if sound.start > whole.start {
                 right.start =
-                    right.start.max((sound.start + before + stride - 1).div_euclid(stride));
+                    right.start.max((sound.start + before + stride - 1).div_euclid(stride) * factor);
             }
             if sound.end < whole.end {
-                right.end = right.end.min((sound.end + before - reach).div_euclid(stride) + 1);
+                right.end = right.end.min(((sound.end + before - reach).div_euclid(stride) + 1) * factor);
             }
         }
     }

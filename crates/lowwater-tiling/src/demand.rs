@@ -31,6 +31,9 @@ impl Demand {
                 span
             }))
         };
+        if rule.factors != [1; RANK] {
+            return enlarging(rule, wanted, &input);
+        }
         let covered = cover(&wanted);
         let exact = Self {
             output: wanted,
@@ -59,6 +62,21 @@ impl Demand {
     pub fn in_step(&self, axes: &Axes, whole: &Block) -> Block {
         Block(std::array::from_fn(|axis| axes[axis].map_or(whole.0[axis], |on| self.output.0[on])))
     }
+}
+
+/// The input around what is `wanted`, and all that comes of it.
+fn enlarging(rule: &Rule, wanted: Block, whole: &Block) -> Option<Demand> {
+    let (mut input, mut output) = (*whole, wanted);
+    for axis in 0..RANK {
+        let Some(along) = rule.axes[0][axis] else { continue };
+        let (Span { start, end }, factor) = (wanted.0[along], rule.factors[along]);
+        let windows = Span { start: start / factor, end: (end - 1) / factor + 1 };
+        input.0[axis] = rule.windows[along].cover(windows);
+        input = input.common(whole)?;
+        let Span { start, end } = input.0[axis];
+        output.0[along] = Span { start: start * factor, end: end * factor };
+    }
+    Some(Demand { output, input, covered: input, reads_padded_copy: false })
 }
 
 impl Window {

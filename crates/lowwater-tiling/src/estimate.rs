@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Action, Instruction, Network, Part, Script};
+use crate::{Action, Block, Instruction, Network, Part, RANK, Region, Script, Span};
 
 /// What one operator costs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,6 +76,42 @@ pub(crate) struct Estimate {
 }
 
 impl Estimate {
+    /// For a loop, in which a region's inputs and output exist throughout. The tiles at the start,
+    /// in the middle and at the end of each axis stand for all.
+    pub fn of_loop(
+        network: &Network,
+        profile: &Profile,
+        region: &Region,
+        target: &mut impl Target,
+    ) -> Option<Self> {
+        let mut samples = vec![(Block::whole([0; RANK]), 1)];
+        for (axis, sizes) in region.grid.iter().enumerate() {
+            let (count, earlier) = (sizes.len(), std::mem::take(&mut samples));
+            let places = [(0, 1), (count / 2, count.saturating_sub(2)), (count - 1, count.min(2) - 1)];
+            for (at, times) in places.into_iter().filter(|place| place.1 > 0) {
+                let start = sizes[..at].iter().sum();
+                samples.extend(earlier.iter().map(|&(mut tile, so_far)| {
+                    tile.0[axis] = Span { start, end: start + sizes[at] };
+                    (tile, so_far * times as i64)
+                }));
+            }
+        }
+        let ops = &network.ops[region.ops.clone()];
+        let own: i64 = ops.iter().map(|op| op.cost.work as i64).sum();
+        let mut total = Self { peak_bytes: 0, lasting_bytes: 0, work: -own, tile_peaks: Vec::new() };
+        // As a region that ends nowhere, it frees none of its inputs.
+        let endless = region.ops.start..region.ops.start;
+        for (tile, times) in samples {
+            let script = Script::tile(network, region, tile)?;
+            let one = Self::new(network, profile, &endless, &script, target)?;
+            total.peak_bytes = total.peak_bytes.max(one.peak_bytes);
+            total.work = total.work.saturating_add(one.work.saturating_mul(times));
+        }
+        let output = ops.last()?.writes[0];
+        total.peak_bytes += network.bytes(output, &network.whole(output));
+        Some(total)
+    }
+
     pub fn new(
         network: &Network,
         profile: &Profile,

@@ -4,7 +4,7 @@
 //! A front end describes its model as a [`Network`], and prices instructions as a [`Target`].
 //! [`search`] returns the tilings that trade memory against work, and [`Script::new`] spells out one
 //! [`Region`] as instructions, which [`Script::check`] proves and the front end turns into its
-//! operators.
+//! operators. A runtime that can loop over tiles takes [`search_loops`] and [`Script::tile`].
 //!
 //! ```
 //! use lowwater_tiling::{Cost, Instruction, Network, Op, Part, Rule, Script, Target, Tensor, search};
@@ -40,16 +40,17 @@ mod block;
 mod check;
 mod demand;
 mod estimate;
-pub mod looped;
 mod network;
 mod region;
+mod rule;
 mod script;
 mod search;
 
 pub use block::{Block, RANK, Shape, Span};
 pub use check::Fault;
 pub use estimate::{Cost, Target};
-pub use network::{Axes, Network, Op, Padding, Rule, Tensor, Window};
+pub use network::{Network, Op, Tensor};
 pub use region::{Edges, Halo, Region};
+pub use rule::{Axes, IN_STEP, Padding, Rule, Window};
 pub use script::{Action, Instruction, Part, Script};
-pub use search::{Tiling, search};
+pub use search::{Tiling, search, search_loops};

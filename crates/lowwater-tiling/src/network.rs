@@ -1,6 +1,9 @@
 //! What a front end tells of its model.
 
-use crate::{Block, Cost, RANK, Shape};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::{Block, Cost, Rule, Shape};
 
 /// Operators in the order in which they run, and their tensors. All refer to tensors by index.
 #[derive(Clone, Debug)]
@@ -35,6 +38,22 @@ impl Default for Network {
 impl Network {
     pub(crate) fn whole(&self, tensor: usize) -> Block {
         Block::whole(self.tensors[tensor].shape)
+    }
+
+    /// If a cut along `axis` of the run's output reaches every operator, each of those with its
+    /// rule and the axis of its own output that is cut.
+    pub(crate) fn follow(&self, run: &Range<usize>, axis: usize) -> Option<Vec<(&Op, &Rule, usize)>> {
+        let ops = &self.ops[run.clone()];
+        let output = Some(ops.last()?.writes[0]).filter(|&it| self.tensors[it].shape[axis] > 1)?;
+        let mut cuts = BTreeMap::from([(output, axis)]);
+        let reached = ops.iter().rev().map(|op| {
+            let (rule, &along) = op.rule.as_ref().zip(cuts.get(&op.writes[0]))?;
+            for (&read, axes) in op.reads.iter().zip(&rule.axes) {
+                cuts.extend(axes.iter().position(|&it| it == Some(along)).map(|it| (read, it)));
+            }
+            rule.can_cut[along].then_some((op, rule, along))
+        });
+        reached.collect()
     }
 
     pub(crate) fn bytes(&self, tensor: usize, block: &Block) -> u64 {
@@ -76,55 +95,4 @@ pub struct Op {
     pub rule: Option<Rule>,
     /// What running it whole costs.
     pub cost: Cost,
-}
-
-/// For each axis of an input, the output's axis that it follows. `None` is read whole.
-pub type Axes = [Option<usize>; RANK];
-
-/// Which part of its inputs an operator needs for a part of its output.
-#[derive(Clone, Debug)]
-pub struct Rule {
-    /// One for each read.
-    pub axes: Vec<Axes>,
-    /// The output's axes along which it can make less than everything.
-    pub can_cut: [bool; RANK],
-    /// For each axis of the output, how it slides over the first read. Others are read in step.
-    pub windows: [Window; RANK],
-    /// How windows may pass the edge of that read.
-    pub padding: Padding,
-}
-
-impl Rule {
-    /// The rule of an operator without windows.
-    pub fn new(axes: Vec<Axes>, can_cut: [bool; RANK]) -> Self {
-        Self { axes, can_cut, windows: [Window::POINT; RANK], padding: Padding::Any }
-    }
-}
-
-/// Output `n` reads `reach` positions, from `n * stride - before`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
-    /// From the first tap to the last, with dilation.
-    pub reach: i64,
-    /// 1 or more.
-    pub stride: i64,
-    /// The padding before position 0.
-    pub before: i64,
-}
-
-impl Window {
-    /// Reads only its own position.
-    pub const POINT: Self = Self { reach: 1, stride: 1, before: 0 };
-}
-
-/// The padding that an operator can apply itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Padding {
-    /// Any amount on each side.
-    Any,
-    /// None, or TensorFlow's `SAME` along every axis at once.
-    Same {
-        /// Whether its padding acts as zeros, so that a padded copy of the input can stand for it.
-        is_zeros: bool,
-    },
 }

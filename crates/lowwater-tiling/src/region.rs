@@ -45,7 +45,7 @@ impl Region {
     }
 
     /// The tiles in the order in which they run: the innermost axis moves fastest.
-    pub(crate) fn tiles(&self) -> Vec<Block> {
+    pub fn tiles(&self) -> Vec<Block> {
         let mut tiles = vec![Block::whole([0; RANK])];
         for (axis, sizes) in self.grid.iter().enumerate() {
             let along = |mut tile: Block| {

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::demand::Demand;
 use crate::{Block, Halo, Network, RANK, Region};
 
-/// The instructions that stand for a region's operators. The last writes the region's whole output.
+/// The instructions that stand for a region's operators. The last writes the result.
 #[derive(Clone, Debug, Default)]
 pub struct Script {
     /// What the instructions read and write. One that none writes is a whole input of the region.
@@ -72,6 +72,16 @@ impl Script {
             }
         }
         Some(writer.finish())
+    }
+
+    /// Makes one `tile` of the region's output, and joins nothing. Its inputs are sliced first.
+    pub fn tile(network: &Network, region: &Region, tile: Block) -> Option<Self> {
+        let mut writer = Writer::new(network, region);
+        writer.tile(*network.ops[region.ops.end - 1].writes.first()?, tile)?;
+        let Writer { mut script, inputs, .. } = writer;
+        let is_fetch = |it: &Instruction| it.action == Action::Slice && inputs.contains(&it.reads[0]);
+        script.instructions.sort_by_key(|instruction| !is_fetch(instruction));
+        Some(script)
     }
 }
 

@@ -1,14 +1,12 @@
 //! Which part of its inputs each operator needs for a part of its output.
 
-use lowwater_tiling::{Axes, Padding, RANK, Rule, Window};
+use lowwater_tiling::{IN_STEP, Padding, RANK, Rule, Window};
 
 use crate::kernels::{Call, ELEMENTWISE, Kernel};
 use crate::model::{Element, Storage, Tensor};
 
 /// The last axis.
 pub(super) const CHANNELS: usize = RANK - 1;
-
-const IN_STEP: Axes = [Some(0), Some(1), Some(2), Some(3)];
 
 /// The rule of an operator whose first inputs, one for each of the rule's axes, are read in parts.
 /// `can_move` says whether weights are this operator's alone.
@@ -32,19 +30,19 @@ pub(super) fn rule(call: Call, can_move: impl Fn(&Tensor) -> bool) -> Option<Rul
                 shape[CHANNELS] = 1;
                 shape
             };
-            let mut rule = reshaping(rows(from), rows(to))?;
+            let mut rule = Rule::reshaping(rows(from), rows(to))?;
             rule.can_cut[CHANNELS] = true;
             rule
         }
         "PAD" | "PADV2" => padding(call, from, to)?,
-        "RESHAPE" | "SQUEEZE" | "EXPAND_DIMS" => reshaping(from, to)?,
+        "RESHAPE" | "SQUEEZE" | "EXPAND_DIMS" => Rule::reshaping(from, to)?,
         "TRANSPOSE" => {
             let mut axes = [None; RANK];
             let order = call.input(1)?.ints().filter(|order| order.len() == output.shape.len())?;
             for (along, &source) in (RANK - order.len()..).zip(&order) {
                 axes[axis(input, source)?] = Some(along);
             }
-            following(axes, from, to)?
+            Rule::following(axes, from, to)?
         }
         "MEAN" | "SUM" | "REDUCE_MAX" | "REDUCE_MIN" => reducing(call, from, to)?,
         _ => return None,
@@ -87,16 +85,8 @@ fn axis(tensor: &Tensor, own: i32) -> Option<usize> {
 }
 
 fn broadcast(call: Call, to: [i64; RANK], joined: Option<usize>) -> Option<Rule> {
-    let axes = |position| {
-        let from = shape(call.input(position)?)?;
-        let is_whole = |axis: usize| Some(axis) == joined || from[axis] == 1 && joined.is_none();
-        (0..RANK)
-            .all(|axis| is_whole(axis) || from[axis] == to[axis])
-            .then(|| IN_STEP.map(|axis| axis.filter(|&axis| !is_whole(axis))))
-    };
-    let axes: Vec<Axes> = (0..call.operator.inputs.len()).map(axes).collect::<Option<_>>()?;
-    let can_cut = IN_STEP.map(|axis| axes.iter().any(|of_read| of_read.contains(&axis)));
-    Some(Rule::new(axes, can_cut))
+    let inputs = (0..call.operator.inputs.len()).map(|position| shape(call.input(position)?));
+    Rule::broadcasting(&inputs.collect::<Option<Vec<_>>>()?, to, joined)
 }
 
 fn sliding(call: Call) -> Option<Rule> {
@@ -131,16 +121,6 @@ fn padding(call: Call, from: [i64; RANK], to: [i64; RANK]) -> Option<Rule> {
     (call.output()?.shape.len() == rank).then_some(rule)
 }
 
-/// An axis survives a reshape if it has the same size, and as many elements lie outside it.
-fn reshaping(from: [i64; RANK], to: [i64; RANK]) -> Option<Rule> {
-    let place =
-        |shape: [i64; RANK], axis: usize| (shape[..axis].iter().product::<i64>(), shape[axis]);
-    let same =
-        |axis| (0..RANK).find(|&along| from[axis] > 1 && place(to, along) == place(from, axis));
-    following(std::array::from_fn(same), from, to)
-        .filter(|_| from.iter().product::<i64>() == to.iter().product::<i64>())
-}
-
 fn reducing(call: Call, from: [i64; RANK], to: [i64; RANK]) -> Option<Rule> {
     let input = call.input(0)?;
     let reduced: Vec<_> =
@@ -150,14 +130,7 @@ fn reducing(call: Call, from: [i64; RANK], to: [i64; RANK]) -> Option<Rule> {
         |axis| (axis..RANK).filter(|later| !keeps_axes && reduced.contains(later)).count();
     let along =
         |axis| (!reduced.contains(&axis) && from[axis] > 1).then(|| axis + dropped_after(axis));
-    following(std::array::from_fn(along), from, to)
-}
-
-/// The rule of one input whose axes that follow the output's have their sizes.
-fn following(axes: Axes, from: [i64; RANK], to: [i64; RANK]) -> Option<Rule> {
-    let is_sound =
-        axes.iter().zip(from).all(|(along, size)| along.is_none_or(|along| to[along] == size));
-    is_sound.then(|| Rule::new(vec![axes], IN_STEP.map(|along| axes.contains(&along))))
+    Rule::following(std::array::from_fn(along), from, to)
 }
 
 /// Whether `SLICE`, `PAD` and `CONCATENATION` all take it.

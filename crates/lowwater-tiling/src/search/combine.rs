@@ -5,7 +5,7 @@
 
 use super::Tiling;
 use super::grids::Choice;
-use crate::Network;
+use crate::{Network, Region};
 use crate::estimate::Profile;
 
 /// How many times the network's work it is worth to save its whole untiled peak in lasting bytes.
@@ -35,11 +35,19 @@ pub(super) fn combine(network: &Network, profile: &Profile, choices: &[Choice]) 
     for Path { choices, peak_bytes, lasting_bytes, work } in found {
         if peak_bytes + lasting_bytes < least {
             least = peak_bytes + lasting_bytes;
-            let regions = choices.iter().rev().map(|choice| choice.region.clone()).collect();
-            tilings.push(Tiling { regions, peak_bytes, lasting_bytes, work });
+            tilings.push(Tiling { regions: regions(&choices), peak_bytes, lasting_bytes, work });
         }
     }
     tilings
+}
+
+/// The regions that keep the peak within `cap` for the least work.
+pub(super) fn cheapest(profile: &Profile, choices: &[Choice], cap: u64) -> Option<Vec<Region>> {
+    Some(regions(&Edges::new(profile, choices, 0.0).cheapest(cap)?.choices))
+}
+
+fn regions(from_the_last: &[&Choice]) -> Vec<Region> {
+    from_the_last.iter().rev().map(|choice| choice.region.clone()).collect()
 }
 
 #[derive(Default)]

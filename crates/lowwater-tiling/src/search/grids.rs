@@ -1,6 +1,5 @@
 //! Tries grids on a run of operators.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::estimate::{Estimate, Profile};
@@ -20,7 +19,7 @@ const MAX_MOVES: usize = 48;
 pub(super) struct Choice {
     pub region: Region,
     pub estimate: Estimate,
-    is_balanced: bool,
+    pub is_balanced: bool,
 }
 
 pub(super) struct Explorer<'a, T> {
@@ -103,22 +102,8 @@ impl<'a, T: Target> Explorer<'a, T> {
         }
     }
 
-    /// The axes of the run's output along which a cut reaches every operator.
     fn axes(&self, run: &Range<usize>) -> Vec<usize> {
-        let ops = &self.network.ops[run.clone()];
-        let reaches_all = |&axis: &usize| {
-            let mut cuts = BTreeMap::from([(ops[ops.len() - 1].writes[0], axis)]);
-            ops.iter().rev().all(|op| {
-                let Some((rule, &along)) = op.rule.as_ref().zip(cuts.get(&op.writes[0])) else {
-                    return false;
-                };
-                for (&read, axes) in op.reads.iter().zip(&rule.axes) {
-                    cuts.extend(axes.iter().position(|&it| it == Some(along)).map(|it| (read, it)));
-                }
-                rule.can_cut[along]
-            })
-        };
-        (0..RANK).filter(|&axis| self.shape(run)[axis] > 1).filter(reaches_all).collect()
+        (0..RANK).filter(|&axis| self.network.follow(run, axis).is_some()).collect()
     }
 
     fn shape(&self, run: &Range<usize>) -> Shape {

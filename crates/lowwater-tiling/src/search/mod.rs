@@ -5,17 +5,21 @@
 
 mod combine;
 mod grids;
+mod loops;
 mod runs;
 
 use std::collections::BTreeSet;
 
 use crate::estimate::Profile;
 use crate::{Network, Region, Target};
-use combine::combine;
+use combine::{cheapest, combine};
 use grids::Explorer;
 
 /// The instructions that may be priced at an effort of 1.
 const INSTRUCTIONS: f64 = 4e6;
+
+/// The most runs that are tried as loops.
+const MAX_LOOPS: usize = 2000;
 
 /// The most rounds of close looks.
 const ROUNDS: usize = 6;
@@ -45,7 +49,7 @@ impl Tiling {
 /// `effort` multiplies the work of the search, on which alone the result depends.
 pub fn search(network: &Network, target: &mut impl Target, effort: f64) -> Vec<Tiling> {
     let profile = Profile::new(network);
-    let (runs, floor_bytes) = runs::promising(network, &profile);
+    let (runs, floor_bytes) = runs::promising(network, &profile, None);
     let instructions = (INSTRUCTIONS * effort) as i64;
     let mut explorer = Explorer::new(network, &profile, target, floor_bytes);
     explorer.instructions_left = instructions / 2;
@@ -76,4 +80,19 @@ pub fn search(network: &Network, target: &mut impl Target, effort: f64) -> Vec<T
         }
     }
     tilings
+}
+
+/// For a runtime that loops over tiles and writes each into its place: the regions that bring the
+/// peak within `cap` for the least work. An operator that no region can hold is left as it is.
+pub fn search_loops(network: &Network, target: &mut impl Target, cap: u64) -> Vec<Region> {
+    let mut profile = Profile::new(network);
+    let runs = runs::promising(network, &profile, Some(cap)).0.into_iter().take(MAX_LOOPS);
+    let choices: Vec<_> =
+        runs.filter_map(|run| loops::coarsest(network, &profile, target, &run, cap)).collect();
+    for (op, bytes) in profile.during.iter_mut().enumerate() {
+        if !choices.iter().any(|choice| choice.region.ops.contains(&op)) {
+            *bytes = cap.min(*bytes);
+        }
+    }
+    cheapest(&profile, &choices, cap).unwrap_or_default()
 }

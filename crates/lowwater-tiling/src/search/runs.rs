@@ -23,8 +23,9 @@ struct Run {
     is_bulge: bool,
 }
 
-/// The runs, in the order in which to try them, and a peak that no tiling gets under.
-pub(super) fn promising(network: &Network, profile: &Profile) -> (Vec<Range<usize>>, u64) {
+/// The runs, in the order in which to try them, and a peak that no tiling gets under. With a
+/// `loop_cap` they are for loops, which need not get under that.
+pub(super) fn promising(network: &Network, profile: &Profile, loop_cap: Option<u64>) -> (Vec<Range<usize>>, u64) {
     let Profile { between, during, .. } = profile;
     let mut runs = Vec::new();
     // The least peak with which each position can be reached.
@@ -34,7 +35,7 @@ pub(super) fn promising(network: &Network, profile: &Profile) -> (Vec<Range<usiz
         let (mut untiled_bytes, mut narrowest) = (0, u64::MAX);
         for start in starts(network, profile, end) {
             untiled_bytes = untiled_bytes.max(during[start]);
-            let least_bytes = least_bytes(network, profile, start..end);
+            let least_bytes = least_bytes(network, profile, start..end, loop_cap.is_some());
             let is_bulge = narrowest > between[start].max(between[end]);
             narrowest = narrowest.min(between[start]);
             if least_bytes < untiled_bytes && (is_bulge || end - start <= MAX_OTHER_OPS) {
@@ -44,7 +45,8 @@ pub(super) fn promising(network: &Network, profile: &Profile) -> (Vec<Range<usiz
         }
         floors.push(floor);
     }
-    let floor = floors[network.ops.len()];
+    let floor = loop_cap.unwrap_or(floors[network.ops.len()]);
+    runs.retain(|run| loop_cap.is_none_or(|cap| run.least_bytes < cap));
     // An operator at either end stays out, if it neither is too high nor narrows the boundary.
     let is_needless = |run: &Run| {
         let Range { start, end } = run.ops;
@@ -67,10 +69,14 @@ fn starts(network: &Network, profile: &Profile, end: usize) -> impl Iterator<Ite
     (end.saturating_sub(MAX_OPS)..end).rev().take_while(is_inner)
 }
 
-/// No grid holds less than what comes in, or than the output beside its parts.
-fn least_bytes(network: &Network, profile: &Profile, run: Range<usize>) -> u64 {
+/// No grid holds less than what comes in, or than the output beside its parts. A loop holds what
+/// comes in beside the output.
+fn least_bytes(network: &Network, profile: &Profile, run: Range<usize>, is_loop: bool) -> u64 {
     let output = network.ops[run.end - 1].writes[0];
-    let parts =
-        if network.joins_in_place { 0 } else { network.bytes(output, &network.whole(output)) };
+    let bytes = network.bytes(output, &network.whole(output));
+    if is_loop {
+        return profile.between[run.start] + bytes;
+    }
+    let parts = if network.joins_in_place { 0 } else { bytes };
     profile.between[run.start].max(profile.between[run.end] + parts)
 }

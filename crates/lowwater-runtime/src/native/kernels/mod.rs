@@ -15,7 +15,7 @@ mod statistics;
 use super::call::Call;
 use crate::backend::{Kernel, Orders};
 pub(super) use elementwise::{activation, is_elementwise};
-pub(super) use product::{is_depthwise, window};
+pub(super) use product::{is_depthwise, kernel_shape, window};
 
 pub(super) fn build(call: Call, shared: &Orders) -> Result<Kernel, String> {
     let order = |position| call.node.input(position).and_then(|id| shared.get(&id)).copied();

@@ -34,6 +34,14 @@ fn target<'a>(operands: &'a mut Operands, product: &Product) -> &'a mut [f32] {
     if product.accumulates { operands.output_from(RESIDUAL) } else { operands.output(0) }
 }
 
+/// That of a pool, or of a convolution whose weights are in the file's order.
+pub(in crate::native) fn kernel_shape(call: Call) -> Result<Vec<usize>, String> {
+    if call.has(1) {
+        return Ok(call.shape(1)?.iter().skip(2).copied().collect());
+    }
+    Ok(call.node.ints("kernel_shape")?.into_iter().flatten().map(|&size| size as usize).collect())
+}
+
 pub(in crate::native) fn window(call: Call, kernel: &[usize]) -> Result<Window, String> {
     window_over(call, call.shape(0)?, kernel)
 }
@@ -118,8 +126,7 @@ fn channelwise(kernel: Channelwise) -> Kernel {
 
 pub(super) fn pool(call: Call) -> Result<Kernel, String> {
     call.require_floats()?;
-    let kernel = call.node.ints("kernel_shape")?.unwrap_or_default();
-    let window = window(call, &Vec::from_iter(kernel.iter().map(|&size| size as usize)))?;
+    let window = window(call, &kernel_shape(call)?)?;
     let combine = match call.int("count_include_pad", 0)? {
         _ if call.node.op_type == "MaxPool" => Combine::Max,
         0 => Combine::Mean,

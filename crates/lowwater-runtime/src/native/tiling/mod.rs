@@ -3,25 +3,25 @@
 //! A region becomes one operator. Each kind of tile is a small model, which is planned and checked
 //! as any other, and whose arena is that operator's workspace.
 
-mod chain;
+mod network;
 mod region;
-
-use std::collections::HashSet;
+mod rules;
+mod tile;
 
 use lowwater::Goal;
 use lowwater::deploy::DeployError;
-use lowwater_onnx::Node;
+use lowwater_tiling::search_loops;
 
 use crate::RuntimeError;
 use crate::layout::{Layout, Ports};
 use crate::lowered::{Lowered, Member};
 use crate::program::Means;
-use region::Region;
+use network::Described;
 
 /// The shares of the budget that are aimed at in turn, since the estimates leave out packing.
-const AIMS: [f64; 3] = [1.0, 0.85, 0.6];
+const AIMS: [f64; 4] = [1.0, 0.9, 0.75, 0.5];
 
-/// A plan in tiles within `budget`, unless nothing can be tiled. A refusal names a budget that
+/// A plan in tiles within `budget`, unless tiles do not help. A refusal names a budget that
 /// works, which is at most `untiled_bytes`.
 pub(crate) fn plan(
     lowered: &Lowered,
@@ -29,29 +29,16 @@ pub(crate) fn plan(
     [budget, untiled_bytes]: [u64; 2],
     means: &mut Means,
 ) -> Result<Option<(Lowered, Layout)>, RuntimeError> {
-    let order = constants_first(lowered);
-    let (chain, heights) = chain::describe(lowered, &order, ports);
-    if chain.layers.iter().all(|layer| layer.work.is_none()) {
-        return Ok(None);
-    }
+    let described = Described::new(lowered, ports);
+    let Described { order, network, .. } = &described;
     let mut attempt = |budget: u64| {
         for aim in AIMS {
             let (mut tiled, mut next) = (Vec::new(), 0);
-            let loops = chain.choose((budget as f64 * aim) as u64);
-            for found in &loops {
-                let region = Region {
-                    model: &lowered.model,
-                    order: &order,
-                    chain: &chain,
-                    heights: &heights,
-                    found,
-                };
-                let Some(operator) = region.operator(means)? else { continue };
-                tiled.extend(
-                    order[next..found.layers.start].iter().map(|&index| Member::Old(index)),
-                );
+            for region in search_loops(network, &mut &described, (budget as f64 * aim) as u64) {
+                let Some(operator) = region::operator(&described, &region, means)? else { continue };
+                tiled.extend(order[next..region.ops.start].iter().map(|&index| Member::Old(index)));
                 tiled.push(operator);
-                next = found.layers.end;
+                next = region.ops.end;
             }
             if next == 0 {
                 break;
@@ -78,28 +65,17 @@ pub(crate) fn plan(
         }
         least_bytes = bytes;
     }
-    let Lowered { model, .. } = lowered;
-    let widest =
-        model.nodes.iter().max_by_key(|node| node.output(0).map(|id| model.values[id].ty.bytes()));
-    Err(RuntimeError::OverBudget {
-        node: widest.map(|node| node.name.clone()).unwrap_or_default(),
-        least_bytes,
-    })
-}
-
-/// The nodes in their order, but that those which read only constants come first, where they
-/// divide no region.
-fn constants_first(Lowered { model, .. }: &Lowered) -> Vec<usize> {
-    const MAX_BYTES: usize = 1 << 16;
-    let mut early = HashSet::new();
-    let (first, rest): (Vec<_>, Vec<_>) = (0..model.nodes.len()).partition(|&index| {
-        let node: &Node = &model.nodes[index];
-        let outputs = || node.outputs.iter().flatten().copied();
-        let is_early =
-            node.reads().all(|id| model.values[id].constant.is_some() || early.contains(&id))
-                && outputs().all(|id| model.values[id].ty.bytes() <= MAX_BYTES);
-        early.extend(outputs().filter(|_| is_early));
-        is_early
-    });
-    [first, rest].concat()
+    if least_bytes == untiled_bytes {
+        return Ok(None);
+    }
+    let bytes = |op: usize| {
+        let written = network.ops[op].writes.iter().map(|&at| (network.tensors[at], at));
+        let counted = written.filter(|(tensor, _)| !tensor.is_resident);
+        counted.map(|(_, at)| lowered.model.values[at].ty.bytes()).max()
+    };
+    // What no tile can hold is the likeliest cause.
+    let is_whole = |op: usize| network.ops[op].rule.is_none() && bytes(op) > Some(budget as usize);
+    let widest = (0..order.len()).max_by_key(|&op| (is_whole(op), bytes(op)));
+    let node = widest.map(|op| described.call(op).node.name.clone()).unwrap_or_default();
+    Err(RuntimeError::OverBudget { node, least_bytes })
 }
