@@ -94,6 +94,7 @@ class Runtime:
         self,
         model: str | PathLike[str] | bytes,
         *,
+        folder: str | None,
         dims: dict[str, int],
         executor: str,
         threads: int | None,

@@ -12,20 +12,25 @@ def library_path() -> str | None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if chosen := os.environ.get("ORT_DYLIB_PATH"):
         return chosen
-    package = find_spec("onnxruntime")
-    folders = (package and package.submodule_search_locations) or ()
+    spec = find_spec("onnxruntime")
+    folders = (spec and spec.submodule_search_locations) or ()
     patterns = ("libonnxruntime.so*", "libonnxruntime.*dylib", "onnxruntime.dll")
     found = (file for f in folders for p in patterns for file in Path(f, "capi").glob(p))
     return next(map(str, found), None)
+
+
+def package() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    return onnxruntime
 
 
 def open_session(
     model: str | os.PathLike[str] | bytes, options: Any = None, threads: int = 1
 ) -> Any:
     """An `InferenceSession` on the CPU. `threads` serves where there are no `options`."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
+    onnxruntime = package()
     if options is None:
         options = onnxruntime.SessionOptions()
         # Errors reach the caller as exceptions, and need not be printed too.

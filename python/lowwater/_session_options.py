@@ -2,9 +2,19 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Protocol
 
 CPU = "CPUExecutionProvider"
+# ONNX Runtime's package always offers this, and it takes no standard operator.
+_IDLE = "AzureExecutionProvider"
+# Config entries cannot be listed. These ask for something that can be seen, and that we do not do.
+# The others allow a shortcut or tune ONNX Runtime itself, so that to ignore them is to obey them.
+_UNHEEDED = (
+    "session.disable_cpu_ep_fallback",
+    "session.intra_op_thread_affinities",
+    "session.set_denormal_as_zero",
+)
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -18,6 +28,8 @@ class SessionOptions(Protocol):
 
     def has_providers(self) -> bool: ...
 
+    def get_session_config_entry(self, key: str, /) -> str: ...
+
 
 class RunOptions(Protocol):
     """What we read of `onnxruntime.RunOptions`."""
@@ -28,7 +40,7 @@ class RunOptions(Protocol):
 def check_providers(
     providers: Sequence[Provider] | None, options: Sequence[Mapping[str, Any]] | None
 ) -> None:
-    """A list is an order of preference, so any that includes the CPU can be served."""
+    """A list is an order of preference, which always ends with the CPU."""
     if isinstance(providers, str):
         raise TypeError(f"providers must be a list, as in [{CPU!r}]")
     providers = providers or [CPU]
@@ -47,10 +59,15 @@ def check_providers(
         if name == CPU and (unknown := keys - {"arena_extend_strategy", "use_arena"}):
             raise ValueError(f"option {min(unknown)!r} of {CPU} is not supported")
         names.append(name)
-    if CPU not in names:
-        raise ValueError(f"providers {names} are not available; add {CPU!r}")
-    if preferred := names[: names.index(CPU)]:
+    if preferred := [name for name in takewhile(lambda name: name != CPU, names) if name != _IDLE]:
         warnings.warn(f"providers {preferred} are not available; using {CPU!r}", stacklevel=3)
+
+
+def config_entry(options: SessionOptions | None, key: str) -> str | None:
+    try:
+        return None if options is None else options.get_session_config_entry(key)
+    except RuntimeError:
+        return None
 
 
 def thread_count(options: SessionOptions | None, threads: int | None) -> int | None:
@@ -65,6 +82,9 @@ def thread_count(options: SessionOptions | None, threads: int | None) -> int | N
         raise ValueError("sess_options.optimized_model_filepath is not supported")
     if options.has_providers():
         raise ValueError("sess_options.add_provider is not supported")
+    for key in _UNHEEDED:
+        if config_entry(options, key) not in (None, "", "0"):
+            warnings.warn(f"the config entry {key!r} has no effect", stacklevel=3)
     asked = options.intra_op_num_threads
     if asked and threads not in (None, asked):
         raise ValueError(f"threads is {threads}, but sess_options.intra_op_num_threads is {asked}")

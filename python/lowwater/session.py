@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from lowwater import _core
 from lowwater._numbers import whole_number
-from lowwater._onnxruntime import library_path, open_session
+from lowwater._onnxruntime import library_path, open_session, package
 from lowwater._probes import Adapters, replaces_initializers
 from lowwater._session_options import (
     CPU,
@@ -20,12 +20,14 @@ from lowwater._session_options import (
     SessionOptions,
     check_not_terminated,
     check_providers,
+    config_entry,
     thread_count,
 )
 from lowwater.errors import UnplannableError
 
 # ONNX's names for the types whose NumPy names differ.
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
+_WEIGHT_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class Port(NamedTuple):
@@ -68,7 +70,7 @@ class Step(NamedTuple):
 class Session:
     """An ONNX model, with the interface of `onnxruntime.InferenceSession`.
 
-    `path` may also be a serialised model. The next three arguments are ONNX Runtime's.
+    The first four arguments are ONNX Runtime's. So is `disabled_optimizers`, which has no effect.
 
     `executor` is "linear", "dataflow" or "parallel". `budget` bounds the tensors between the inputs
     and the outputs: bytes, "8MiB", "75%" or "min". Open dimensions that `dims` does not fix take
@@ -77,7 +79,7 @@ class Session:
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | bytes,
+        path_or_bytes: str | os.PathLike[str] | bytes,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
@@ -86,6 +88,7 @@ class Session:
         executor: str = "linear",
         budget: int | str | None = None,
         dims: Mapping[str, int] | None = None,
+        disabled_optimizers: Iterable[str] = (),
     ) -> None:
         check_providers(providers, provider_options)
         threads = thread_count(sess_options, threads)
@@ -99,7 +102,8 @@ class Session:
         self._whole: Any = None
         try:
             self._runtime = _core.Runtime(
-                path,
+                path_or_bytes,
+                folder=config_entry(sess_options, _WEIGHT_FOLDER),
                 dims=dims,
                 executor=executor,
                 threads=threads,
@@ -111,7 +115,7 @@ class Session:
                     "sess_options has initializers of its own; feed them instead"
                 )
         except UnplannableError as error:
-            self._hand_over(path, error)
+            self._hand_over(path_or_bytes, error)
             return
         inputs, overridable, outputs = self._runtime.signature()
         self._inputs = [_port(*declared) for declared in inputs]
@@ -148,6 +152,27 @@ class Session:
     def get_providers(self) -> list[str]:
         return [CPU]
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Only checks them, since the CPU is the one provider."""
+        check_providers(providers, provider_options)
+
+    def get_session_options(self) -> SessionOptions:
+        """Those that it was given, or else ONNX Runtime's defaults."""
+        options: SessionOptions = self._options or package().SessionOptions()
+        return options
+
+    def disable_fallback(self) -> None:
+        """A failed run is never tried again on another provider, so there is nothing to switch."""
+
+    enable_fallback = disable_fallback
+
     def get_modelmeta(self) -> ModelMetadata:
         with self._lock:
             if self._whole is None:
@@ -175,6 +200,16 @@ class Session:
                     self._hand_over(self._runtime.source(), error)
         outputs: list[Any] = self._whole.run(output_names, dict(input_feed), run_options)
         return outputs
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """As `run`, from and to `onnxruntime.OrtValue`."""
+        outputs = self.run(output_names, input_dict_ort_values, run_options)
+        return [package().OrtValue.ortvalue_from_numpy(output) for output in outputs]
 
     def _run_planned(
         self, names: Sequence[str] | None, feed: Mapping[str, ArrayLike], options: RunOptions | None
@@ -210,7 +245,10 @@ def _lend(
     name: str, value: ArrayLike, element: str | None
 ) -> tuple[str, str, tuple[int, ...], NDArray[np.uint8]]:
     """The bytes are the array's own, unless it is strided, misaligned or byte-swapped."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"input {name!r} is not an array: {error}") from None
     # Python's numbers have no width of their own, so they take the model's.
     if (
         not hasattr(value, "dtype")

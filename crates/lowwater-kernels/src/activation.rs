@@ -4,8 +4,6 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
-use crate::quantise::vectorised;
-
 /// A function of one float.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -49,13 +47,14 @@ impl Activation {
 
     /// Replaces each of `values`.
     pub fn apply(self, values: &mut [f32]) {
-        let gate = |x: f32, slope: f32, intercept: f32| (slope * x + intercept).clamp(0.0, 1.0);
         match self {
             _ if self == Self::NONE => {}
             Self::Clamp(least, most) => Clamp(least, most).map_mut(values),
-            Self::LeakyRelu(slope) => map(values, |x| x * if x < 0.0 { slope } else { 1.0 }),
-            Self::HardSigmoid(slope, intercept) => map(values, |x| gate(x, slope, intercept)),
-            Self::HardSwish => map(values, |x| x * gate(x, 1.0 / 6.0, 0.5)),
+            Self::LeakyRelu(slope) => Leaky(slope).map_mut(values),
+            Self::HardSigmoid(slope, intercept) => {
+                HardGate::<false>(slope, intercept).map_mut(values)
+            }
+            Self::HardSwish => HardGate::<true>(1.0 / 6.0, 0.5).map_mut(values),
             Self::Sigmoid => vecmath::Sigmoid {}.map_mut(values),
             Self::Silu => vecmath::Silu {}.map_mut(values),
             Self::Gelu => vecmath::Gelu {}.map_mut(values),
@@ -80,15 +79,28 @@ impl Activation {
     }
 }
 
-fn map(values: &mut [f32], function: impl Fn(f32) -> f32) {
-    vectorised(
-        #[inline(always)]
-        || {
-            for x in values {
-                *x = function(*x);
-            }
-        },
-    );
+/// The one in `rten_vecmath` may be left with a call for each operation.
+struct Leaky(f32);
+
+impl SimdUnaryOp<f32> for Leaky {
+    #[inline(always)]
+    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
+        let ops = isa.f32();
+        ops.select(ops.mul(x, ops.splat(self.0)), x, ops.lt(x, ops.zero()))
+    }
+}
+
+/// A line with this slope and intercept, clamped to `0..=1`. It may then multiply its input.
+struct HardGate<const MULTIPLIES: bool>(f32, f32);
+
+impl<const MULTIPLIES: bool> SimdUnaryOp<f32> for HardGate<MULTIPLIES> {
+    #[inline(always)]
+    fn eval<I: Isa>(&self, isa: I, x: I::F32) -> I::F32 {
+        let ops = isa.f32();
+        let line = ops.add(ops.mul(x, ops.splat(self.0)), ops.splat(self.1));
+        let gate = Clamp(0.0, 1.0).eval(isa, line);
+        if MULTIPLIES { ops.mul(x, gate) } else { gate }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

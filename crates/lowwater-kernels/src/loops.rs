@@ -3,6 +3,8 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use rten_simd::ops::{BitOps, Extend};
+use rten_simd::{Isa, SimdOp};
 
 use crate::elementwise::OPERANDS;
 
@@ -164,7 +166,29 @@ pub fn cast(from: Number, to: Number) -> Option<Loop> {
 
 /// Converts the bits of float16 numbers.
 pub fn widen(halves: &[u16], floats: &mut [f32]) {
-    halves.reinterpret_cast::<f16>().convert_to_f32_slice(floats);
+    struct Widen<'a>(&'a [u16], &'a mut [f32]);
+
+    impl SimdOp for Widen<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn eval<I: Isa>(self, isa: I) {
+            let (ops, lanes) = (isa.f16(), isa.f32().len());
+            let mut targets = self.1.chunks_exact_mut(2 * lanes);
+            let mut sources = self.0.chunks_exact(2 * lanes);
+            for (target, source) in targets.by_ref().zip(sources.by_ref()) {
+                // SAFETY: it has a vector of float16 numbers.
+                let both = unsafe { ops.load_ptr(source.as_ptr().cast()) };
+                isa.f32().store(ops.extend_low(both), target);
+                isa.f32().store(ops.extend_high(both), &mut target[lanes..]);
+            }
+            for (float, &bits) in targets.into_remainder().iter_mut().zip(sources.remainder()) {
+                *float = f16::from_bits(bits).to_f32();
+            }
+        }
+    }
+
+    Widen(halves, floats).dispatch();
 }
 
 /// The loop of `Where`.

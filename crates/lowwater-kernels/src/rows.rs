@@ -54,7 +54,7 @@ impl SimdOp for Softmax<'_> {
             #[inline(always)]
             |x| decay(isa, ops.sub(x, most)),
         );
-        let factor = sum::<I, false>(isa, row, [0.0; 2]).recip();
+        let factor = total(isa, row).recip();
         for x in row {
             *x *= factor;
         }
@@ -94,7 +94,8 @@ macro_rules! fold {
                 *part = ops.$combine(*part, $term);
             }
         }
-        let mut all = ops.$combine(ops.$combine(parts[0], parts[1]), ops.$combine(parts[2], parts[3]));
+        let mut all =
+            ops.$combine(ops.$combine(parts[0], parts[1]), ops.$combine(parts[2], parts[3]));
         let mut rest = blocks.remainder().chunks_exact(lanes);
         for vector in &mut rest {
             let $x = ops.load(vector);
@@ -120,6 +121,11 @@ pub(crate) fn extreme<I: Isa, const IS_GREATEST: bool>(isa: I, row: &[f32], star
     } else {
         fold!(isa, row, start, |x| x, min, |a: f32, b: f32| if a < b { a } else { b })
     }
+}
+
+#[inline(always)]
+pub(crate) fn total<I: Isa>(isa: I, row: &[f32]) -> f32 {
+    sum::<I, false>(isa, row, [0.0; 2])
 }
 
 /// The sum of the elements or of their squares, once both `offsets` are taken from each.

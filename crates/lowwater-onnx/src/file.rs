@@ -19,7 +19,7 @@ use crate::{
 #[derive(Debug)]
 pub struct ModelFile {
     path: PathBuf,
-    /// A model that was given as bytes has none.
+    /// A model that was given as bytes may have none.
     folder: Option<Arc<Folder>>,
     contents: Contents,
 }
@@ -48,9 +48,12 @@ impl ModelFile {
         Ok(Arc::new(Self { folder: Some(Arc::new(Folder::of(&path))), path, contents }))
     }
 
-    /// A serialised model, which must hold all its weights.
-    pub fn from_bytes(bytes: Vec<u8>) -> Arc<Self> {
-        Arc::new(Self { path: "<bytes>".into(), folder: None, contents: Contents::Bytes(bytes) })
+    /// A serialised model. Weights that it does not hold are in `folder`.
+    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Arc<Self>, OnnxError> {
+        let path = PathBuf::from("<bytes>");
+        let within = folder.map(|folder| std::path::absolute(folder.join(&path))).transpose()?;
+        let folder = within.map(|model| Arc::new(Folder::of(&model)));
+        Ok(Arc::new(Self { path, folder, contents: Contents::Bytes(bytes) }))
     }
 
     /// Where it was when it was opened, or `<bytes>`.
@@ -113,6 +116,10 @@ impl ModelFile {
                 &map[..]
             }
         };
+        if bytes.get(4..8) == Some(b"ORTM") {
+            let cause = "is in ONNX Runtime's own format, whose shapes are not read";
+            return Err(OnnxError::shapeless("the model", cause));
+        }
         read(&Source { bytes, file: self.clone(), folder: self.folder.clone() })
     }
 

@@ -78,7 +78,8 @@ impl Outlines {
     /// A hash of what a node does, and of some `marks`.
     pub fn key(&self, node: usize, marks: impl Iterator<Item = Mark>) -> u64 {
         // Each part is a good hash already, so only their order is left to tell.
-        let mix = |key: u64, mark: Mark| key.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29) ^ mark.0;
+        let mix =
+            |key: u64, mark: Mark| key.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29) ^ mark.0;
         marks.fold(self.nodes[node].0, mix)
     }
 }
@@ -96,7 +97,9 @@ impl Node {
                 AttributeValue::Int(int) => int.hash(hasher),
                 AttributeValue::Ints(ints) => ints.hash(hasher),
                 AttributeValue::Float(float) => float.to_bits().hash(hasher),
-                AttributeValue::Floats(all) => Vec::from_iter(all.iter().map(|x| x.to_bits())).hash(hasher),
+                AttributeValue::Floats(all) => {
+                    Vec::from_iter(all.iter().map(|x| x.to_bits())).hash(hasher)
+                }
                 AttributeValue::Text(text) => text.hash(hasher),
                 AttributeValue::Texts(texts) => texts.hash(hasher),
                 AttributeValue::Tensor(tensor) => {

@@ -75,7 +75,12 @@ impl<'a> Reinference<'a> {
     }
 
     /// Infers `node`, which has this `number` in `outlines`. Returns whether it could.
-    pub fn infer(&mut self, node: &Node, outlines: &Outlines, number: usize) -> Result<bool, OnnxError> {
+    pub fn infer(
+        &mut self,
+        node: &Node,
+        outlines: &Outlines,
+        number: usize,
+    ) -> Result<bool, OnnxError> {
         let [reads, outputs] = outlines.operands(number);
         let key = outlines.key(number, reads.iter().map(|&id| self.model.marks[id]));
         let outcomes = match self.outcomes.get(&key) {

@@ -71,21 +71,23 @@ pub struct Runtime {
 #[pymethods]
 impl Runtime {
     #[new]
-    #[pyo3(signature = (model, *, dims, executor, threads, onnxruntime, budget))]
+    #[pyo3(signature = (model, *, folder, dims, executor, threads, onnxruntime, budget))]
     fn new(
-        py: Python,
         model: &Bound<PyAny>,
+        folder: Option<PathBuf>,
         dims: Dims,
         executor: &str,
         threads: Option<NonZeroUsize>,
         onnxruntime: Option<PathBuf>,
         budget: Option<&str>,
     ) -> PyResult<Self> {
+        let py = model.py();
         let executor = executor.parse().map_err(bad_input)?;
         let goal = budget.map_or(Ok(Goal::default()), str::parse);
         let goal = goal.map_err(|cause| bad_input(format!("cannot read the budget: {cause}")))?;
         let (path, file) = if let Ok(bytes) = model.cast::<PyBytes>() {
-            let file = ModelFile::from_bytes(bytes.as_bytes().to_vec());
+            let file = ModelFile::from_bytes(bytes.as_bytes().to_vec(), folder.as_deref());
+            let file = file.map_err(bad_input)?;
             (file.path().to_owned(), file)
         } else {
             let path: PathBuf = model.extract()?;

@@ -83,7 +83,9 @@ impl Lowered {
         backends: Backends,
     ) -> Result<Self, RuntimeError> {
         let member = |member: Member| match member {
-            Member::Old(index) => Ok((self.model.nodes[index].clone(), self.renewed(index, backends)?)),
+            Member::Old(index) => {
+                Ok((self.model.nodes[index].clone(), self.renewed(index, backends)?))
+            }
             Member::New(pair) => Ok(*pair),
         };
         let (nodes, operators) =

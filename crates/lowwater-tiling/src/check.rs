@@ -25,11 +25,20 @@ impl Script {
     /// Follows which block of each part holds the right values, to the end of `ops`.
     pub fn check(&self, network: &Network, ops: Range<usize>) -> Result<(), Fault> {
         let output = network.ops[ops.clone()].last().and_then(|op| op.writes.first());
-        self.check_tile(network, ops, output.map_or(Block::whole([0; RANK]), |&it| network.whole(it)))
+        self.check_tile(
+            network,
+            ops,
+            output.map_or(Block::whole([0; RANK]), |&it| network.whole(it)),
+        )
     }
 
     /// The same, for a script that makes one `tile` of their output.
-    pub fn check_tile(&self, network: &Network, ops: Range<usize>, tile: Block) -> Result<(), Fault> {
+    pub fn check_tile(
+        &self,
+        network: &Network,
+        ops: Range<usize>,
+        tile: Block,
+    ) -> Result<(), Fault> {
         let ops = &network.ops[ops];
         let given = |&Part { tensor, block }: &Part| {
             let is_made = ops.iter().any(|op| op.writes.contains(&tensor));
@@ -43,9 +52,7 @@ impl Script {
         }
         let is_whole = self.instructions.last().zip(ops.last()).is_some_and(|(instruction, op)| {
             let Part { tensor, block } = self.parts[instruction.write];
-            op.writes == [tensor]
-                && block == tile
-                && sound[instruction.write] == Some(block)
+            op.writes == [tensor] && block == tile && sound[instruction.write] == Some(block)
         });
         let instruction = self.instructions.len().saturating_sub(1);
         require(is_whole, "does not give the whole output")
@@ -136,11 +143,13 @@ fn run(
             // An output is spoilt if its window passes the sound block inside the tensor.
             let right = &mut right.0[along];
             if sound.start > whole.start {
-                right.start =
-                    right.start.max((sound.start + before + stride - 1).div_euclid(stride) * factor);
+                right.start = right
+                    .start
+                    .max((sound.start + before + stride - 1).div_euclid(stride) * factor);
             }
             if sound.end < whole.end {
-                right.end = right.end.min(((sound.end + before - reach).div_euclid(stride) + 1) * factor);
+                right.end =
+                    right.end.min(((sound.end + before - reach).div_euclid(stride) + 1) * factor);
             }
         }
     }

@@ -87,7 +87,8 @@ impl Estimate {
         let mut samples = vec![(Block::whole([0; RANK]), 1)];
         for (axis, sizes) in region.grid.iter().enumerate() {
             let (count, earlier) = (sizes.len(), std::mem::take(&mut samples));
-            let places = [(0, 1), (count / 2, count.saturating_sub(2)), (count - 1, count.min(2) - 1)];
+            let places =
+                [(0, 1), (count / 2, count.saturating_sub(2)), (count - 1, count.min(2) - 1)];
             for (at, times) in places.into_iter().filter(|place| place.1 > 0) {
                 let start = sizes[..at].iter().sum();
                 samples.extend(earlier.iter().map(|&(mut tile, so_far)| {
@@ -98,7 +99,8 @@ impl Estimate {
         }
         let ops = &network.ops[region.ops.clone()];
         let own: i64 = ops.iter().map(|op| op.cost.work as i64).sum();
-        let mut total = Self { peak_bytes: 0, lasting_bytes: 0, work: -own, tile_peaks: Vec::new() };
+        let mut total =
+            Self { peak_bytes: 0, lasting_bytes: 0, work: -own, tile_peaks: Vec::new() };
         // As a region that ends nowhere, it frees none of its inputs.
         let endless = region.ops.start..region.ops.start;
         for (tile, times) in samples {

@@ -42,7 +42,11 @@ impl Network {
 
     /// If a cut along `axis` of the run's output reaches every operator, each of those with its
     /// rule and the axis of its own output that is cut.
-    pub(crate) fn follow(&self, run: &Range<usize>, axis: usize) -> Option<Vec<(&Op, &Rule, usize)>> {
+    pub(crate) fn follow(
+        &self,
+        run: &Range<usize>,
+        axis: usize,
+    ) -> Option<Vec<(&Op, &Rule, usize)>> {
         let ops = &self.ops[run.clone()];
         let output = Some(ops.last()?.writes[0]).filter(|&it| self.tensors[it].shape[axis] > 1)?;
         let mut cuts = BTreeMap::from([(output, axis)]);

@@ -27,13 +27,20 @@ pub struct Rule {
 impl Rule {
     /// The rule of an operator without windows.
     pub fn new(axes: Vec<Axes>, can_cut: [bool; RANK]) -> Self {
-        Self { axes, can_cut, windows: [Window::POINT; RANK], padding: Padding::Any, factors: [1; RANK] }
+        Self {
+            axes,
+            can_cut,
+            windows: [Window::POINT; RANK],
+            padding: Padding::Any,
+            factors: [1; RANK],
+        }
     }
 
     /// The rule of inputs that are broadcast to the shape `to`, or else `joined` along an axis.
     pub fn broadcasting(inputs: &[Shape], to: Shape, joined: Option<usize>) -> Option<Self> {
         let axes = |from: &Shape| {
-            let is_whole = |axis: usize| Some(axis) == joined || from[axis] == 1 && joined.is_none();
+            let is_whole =
+                |axis: usize| Some(axis) == joined || from[axis] == 1 && joined.is_none();
             (0..RANK)
                 .all(|axis| is_whole(axis) || from[axis] == to[axis])
                 .then(|| IN_STEP.map(|axis| axis.filter(|&axis| !is_whole(axis))))
@@ -45,7 +52,8 @@ impl Rule {
 
     /// An axis survives a reshape if it has the same size, and as many elements lie outside it.
     pub fn reshaping(from: Shape, to: Shape) -> Option<Self> {
-        let place = |shape: Shape, axis: usize| (shape[..axis].iter().product::<i64>(), shape[axis]);
+        let place =
+            |shape: Shape, axis: usize| (shape[..axis].iter().product::<i64>(), shape[axis]);
         let same =
             |axis| (0..RANK).find(|&along| from[axis] > 1 && place(to, along) == place(from, axis));
         Self::following(std::array::from_fn(same), from, to)

@@ -79,7 +79,8 @@ impl Script {
         let mut writer = Writer::new(network, region);
         writer.tile(*network.ops[region.ops.end - 1].writes.first()?, tile)?;
         let Writer { mut script, inputs, .. } = writer;
-        let is_fetch = |it: &Instruction| it.action == Action::Slice && inputs.contains(&it.reads[0]);
+        let is_fetch =
+            |it: &Instruction| it.action == Action::Slice && inputs.contains(&it.reads[0]);
         script.instructions.sort_by_key(|instruction| !is_fetch(instruction));
         Some(script)
     }

@@ -4,10 +4,11 @@
 use std::arch::x86_64::{
     __m128i, __m256, __m256i, _mm_packus_epi16, _mm_set1_epi8, _mm_unpackhi_epi8,
     _mm_unpacklo_epi8, _mm_xor_si128, _mm256_add_epi32, _mm256_add_ps, _mm256_castsi256_si128,
-    _mm256_loadu_si256, _mm256_slli_epi16, _mm256_srai_epi16, _mm256_cvtepi32_ps, _mm256_cvtepu8_epi16, _mm256_cvtps_epi32,
-    _mm256_extracti128_si256, _mm256_madd_epi16, _mm256_max_ps, _mm256_min_ps, _mm256_mul_ps,
+    _mm256_cvtepi32_ps, _mm256_cvtepu8_epi16, _mm256_cvtps_epi32, _mm256_extracti128_si256,
+    _mm256_loadu_si256, _mm256_madd_epi16, _mm256_max_ps, _mm256_min_ps, _mm256_mul_ps,
     _mm256_mullo_epi32, _mm256_packs_epi32, _mm256_permute4x64_epi64, _mm256_set1_epi16,
-    _mm256_set1_epi32, _mm256_set1_ps, _mm256_setzero_si256, _mm256_sub_epi16, _mm256_sub_epi32,
+    _mm256_set1_epi32, _mm256_set1_ps, _mm256_setzero_si256, _mm256_slli_epi16, _mm256_srai_epi16,
+    _mm256_sub_epi16, _mm256_sub_epi32,
 };
 
 use bytemuck::cast;
@@ -30,7 +31,7 @@ impl Avx2 {
 // SAFETY, of each block: an `Avx2` exists.
 impl Loops for Avx2 {
     type Row = Row;
-    type Scratch = Option<Bytewise>;
+    type Scratch = Bytewise;
 
     #[inline(always)]
     fn enter(self, work: impl FnOnce()) {
@@ -43,11 +44,7 @@ impl Loops for Avx2 {
 
     #[inline(always)]
     fn prepare(self, rows: Rows, zero: i32, panels: usize, scratch: &mut Self::Scratch) {
-        if Bytewise::may_pay(rows, panels) {
-            unsafe { scratch.get_or_insert_default().fill(rows, zero) };
-        } else if let Some(bytewise) = scratch {
-            bytewise.is_filled = false;
-        }
+        unsafe { scratch.fill(rows, zero, panels) };
     }
 
     #[inline(always)]
@@ -59,8 +56,8 @@ impl Loops for Avx2 {
         scratch: &mut Self::Scratch,
         sums: &mut [Row; TALL],
     ) {
-        if let Some(bytewise) = scratch.as_mut().filter(|it| it.is_filled) {
-            return unsafe { bytewise.multiply(top, panel, sums) };
+        if scratch.is_filled {
+            return unsafe { scratch.multiply(top, panel, sums) };
         }
         let (depth, mut rows, mut sums) = (rows.depth, rows.tile(top), &mut sums[..]);
         while !rows.is_empty() {
@@ -165,14 +162,19 @@ fn multiply<const ROWS: usize>(rows: &[i16], panel: &[u8], sums: &mut [Row]) -> 
                 let widen = |half: usize| {
                     let at = panel.as_ptr().add(first * WIDTH).cast::<__m256i>().add(half);
                     let quads = _mm256_loadu_si256(at);
-                    _mm256_srai_epi16::<8>(if pair == 0 { _mm256_slli_epi16::<8>(quads) } else { quads })
+                    _mm256_srai_epi16::<8>(if pair == 0 {
+                        _mm256_slli_epi16::<8>(quads)
+                    } else {
+                        quads
+                    })
                 };
                 let (low, high) = (widen(0), widen(1));
                 for row in 0..ROWS {
                     let both = rows.as_ptr().add(row * depth + first + 2 * pair);
                     let both = _mm256_set1_epi32(both.cast::<i32>().read_unaligned());
                     totals[row][0] = _mm256_add_epi32(totals[row][0], _mm256_madd_epi16(both, low));
-                    totals[row][1] = _mm256_add_epi32(totals[row][1], _mm256_madd_epi16(both, high));
+                    totals[row][1] =
+                        _mm256_add_epi32(totals[row][1], _mm256_madd_epi16(both, high));
                 }
             }
         }

@@ -11,6 +11,7 @@ use std::arch::x86_64::{
     _mm256_set1_epi32, _mm256_setzero_si256, _mm256_shuffle_epi8, _mm256_sub_epi8,
     _mm256_sub_epi16,
 };
+use std::mem::MaybeUninit;
 
 use bytemuck::{Zeroable, cast};
 
@@ -25,7 +26,7 @@ const RARITY: usize = 6;
 const LANES: usize = 8;
 
 /// What lies above the window in one quad of the input, or below it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Rest {
     bytes: i32,
     /// 1 or -1.
@@ -36,13 +37,16 @@ struct Rest {
 }
 
 pub(super) struct Bytewise {
+    /// Whether `quads` has `count` rows, and `rests` as many as `starts` says.
     pub is_filled: bool,
     /// Each input's height within the window, in the weights' order.
-    quads: [i32; (STAGED + SLACK) / QUAD],
-    rests: [Rest; STAGED / QUAD / RARITY + 2 * LANES],
+    quads: [MaybeUninit<i32>; (STAGED + SLACK) / QUAD],
+    rests: [MaybeUninit<Rest>; STAGED / QUAD / RARITY + 2 * LANES],
     /// Where the rests of each tile start.
     starts: [usize; BLOCK_ROWS / TALL + 1],
     count: usize,
+    /// The quads of a row.
+    length: usize,
     /// The window's lowest step, and what that gives with the present panel.
     base: i16,
     floor: Row,
@@ -51,24 +55,30 @@ pub(super) struct Bytewise {
 impl Default for Bytewise {
     #[inline(always)]
     fn default() -> Self {
-        let rests = [Rest::default(); _];
-        let (quads, starts, floor) = ([0; _], [0; _], Row::zeroed());
-        Self { is_filled: false, quads, rests, starts, count: 0, base: 0, floor }
+        Self {
+            is_filled: false,
+            quads: [const { MaybeUninit::uninit() }; _],
+            rests: [const { MaybeUninit::uninit() }; _],
+            starts: [0; _],
+            count: 0,
+            length: 0,
+            base: 0,
+            floor: Row::zeroed(),
+        }
     }
 }
 
 impl Bytewise {
-    /// Whether there is enough work to repay the splitting.
-    pub fn may_pay(rows: Rows, panels: usize) -> bool {
-        rows.count >= 2 * TALL && rows.depth >= 128 && panels >= 8
-    }
-
-    /// Splits `rows`, unless too many of their inputs lie outside the window.
+    /// Splits `rows`, unless too many of their inputs lie outside the window, or there is too
+    /// little work to repay it.
     #[target_feature(enable = "avx2")]
-    pub fn fill(&mut self, rows: Rows, zero: i32) {
+    pub fn fill(&mut self, rows: Rows, zero: i32, panels: usize) {
         let (length, total) = (rows.depth / QUAD, rows.count * rows.depth / QUAD);
         let base = (zero as i16 - SPAN / 2).clamp(0, 255 - SPAN) - zero as i16;
-        (self.is_filled, self.count, self.base) = (false, rows.count, base);
+        (self.is_filled, self.count, self.length, self.base) = (false, rows.count, length, base);
+        if rows.count < 2 * TALL || rows.depth < 128 || panels < 8 {
+            return;
+        }
         let order: [u8; 32] = std::array::from_fn(|at| (at % 16 / 4 * 4 + PLACES[at % 4]) as u8);
         // Packing also turns what is negative into 0.
         let pack = |low, high| {
@@ -81,12 +91,12 @@ impl Bytewise {
         };
         let (base, mut found) = (_mm256_set1_epi16(base), 0);
         self.starts.fill(0);
-        let vectors = rows.steps.as_chunks::<{ LANES * QUAD }>().0;
+        let vectors = &rows.steps.as_chunks::<{ LANES * QUAD }>().0[..total.div_ceil(LANES)];
         for (first, &steps) in (0..total).step_by(LANES).zip(vectors) {
             let [low, high]: [__m256i; 2] = cast(steps);
             let heights = pack(_mm256_sub_epi16(low, base), _mm256_sub_epi16(high, base));
             let within = _mm256_min_epu8(heights, _mm256_set1_epi8(SPAN as i8));
-            self.quads[first..][..LANES].copy_from_slice(&cast::<_, [i32; LANES]>(within));
+            self.quads[first..][..LANES].write_copy_of_slice(&cast::<_, [i32; LANES]>(within));
             let below = pack(_mm256_sub_epi16(base, low), _mm256_sub_epi16(base, high));
             let sides = [(_mm256_sub_epi8(heights, within), 1), (below, -1)];
             let mut lanes = occupied(sides[0].0) | occupied(below);
@@ -95,7 +105,7 @@ impl Bytewise {
                 let (row, quad) = ((first + lane) / length, ((first + lane) % length) as u16);
                 for (quads, sign) in sides {
                     let bytes = cast::<_, [i32; LANES]>(quads)[lane];
-                    self.rests[found] = Rest { bytes, sign, row: (row % TALL) as u8, quad };
+                    self.rests[found].write(Rest { bytes, sign, row: (row % TALL) as u8, quad });
                     found += usize::from(bytes != 0);
                 }
                 (self.starts[row / TALL + 1], lanes) = (found, lanes & (lanes - 1));
@@ -122,7 +132,11 @@ impl Bytewise {
             }
         }
         let height = TALL.min(self.count - top);
-        let mut rows = &self.quads[top * panel.len()..][..height * panel.len()];
+        assert!(self.is_filled && panel.len() == self.length);
+        let rows = &self.quads[top * panel.len()..][..height * panel.len()];
+        let rests = &self.rests[self.starts[top / TALL]..self.starts[top / TALL + 1]];
+        // SAFETY: `fill` has written these.
+        let (mut rows, rests) = unsafe { (rows.assume_init_ref(), rests.assume_init_ref()) };
         for sums in sums[..height].chunks_mut(3) {
             match sums.len() {
                 3 => multiply::<3>(rows, panel, self.floor, sums),
@@ -131,8 +145,9 @@ impl Bytewise {
             }
             rows = &rows[sums.len() * panel.len()..];
         }
-        for rest in &self.rests[self.starts[top / TALL]..self.starts[top / TALL + 1]] {
-            let (sums, weights) = (&mut sums[usize::from(rest.row)], &panel[usize::from(rest.quad)]);
+        for rest in rests {
+            let (sums, weights) =
+                (&mut sums[usize::from(rest.row)], &panel[usize::from(rest.quad)]);
             let (bytes, sign) = (_mm256_set1_epi32(rest.bytes), _mm256_set1_epi16(rest.sign));
             *sums = add_products(*sums, bytes, load(weights), sign);
         }

@@ -7,6 +7,7 @@ mod bytewise;
 mod depthwise;
 mod plain;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
@@ -28,7 +29,7 @@ const STAGED: usize = 72 << 10;
 /// Room after them, for loops that work on whole vectors.
 const SLACK: usize = 2 * WIDTH;
 /// The most rows that share each pass over the weights.
-const BLOCK_ROWS: usize = 16 * TALL;
+const BLOCK_ROWS: usize = 24 * TALL;
 /// The most products in one sum.
 pub const MAX_DEPTH: usize = STAGED / TALL;
 /// Multiplications that are worth waking a thread for.
@@ -152,6 +153,12 @@ fn lanes<'a>(bytes: &'a [u8], start: usize, spare: &'a mut [u8; WIDTH]) -> &'a [
     }
 }
 
+fn zeroed(room: &mut [MaybeUninit<i16>]) -> &mut [i16] {
+    room.fill(MaybeUninit::new(0));
+    // SAFETY: all of it has just been written.
+    unsafe { room.assume_init_mut() }
+}
+
 /// The output, of which each task writes a rectangle that no other touches.
 struct Shared(*mut u8);
 
@@ -193,15 +200,18 @@ impl IntegerProduct {
         }
         let height = BLOCK_ROWS.min(STAGED / self.depth() / TALL * TALL);
         let threads = workers.count().min(rows * width * self.depth() / LEAST_WORK);
-        let wanted = if threads > 1 { 2 * threads } else { 1 };
-        let (blocks, panels) = (rows.div_ceil(height), self.columns.div_ceil(WIDTH));
-        let height = rows.div_ceil(blocks).next_multiple_of(TALL);
+        let (threads, panels) = (threads.max(1), self.columns.div_ceil(WIDTH));
         // Each task stages its own rows, so columns are divided only where rows are too few.
-        let down = blocks.min(wanted);
-        let across = panels.min(wanted.div_ceil(down));
+        let across = if rows < 4 * TALL * threads { panels.min(threads) } else { 1 };
+        let blocks = rows.div_ceil(height).next_multiple_of(threads.div_ceil(across));
+        let height = rows.div_ceil(blocks).next_multiple_of(TALL);
+        let blocks = rows.div_ceil(height);
+        let down = if threads > 1 { blocks.min(4 * threads) } else { 1 };
         let output = &Shared(output.as_mut_ptr());
         workers.for_each(down * across, &|task| {
-            let (band, part, mut staged) = (task / across, task % across, [0; STAGED + SLACK]);
+            let (band, part) = (task / across, task % across);
+            let mut room = [const { MaybeUninit::uninit() }; STAGED + SLACK];
+            let staged = zeroed(&mut room[..height * self.depth() + SLACK]);
             let mut scratch = L::Scratch::default();
             let chosen = panels * part / across..panels * (part + 1) / across;
             for top in (blocks * band / down..blocks * (band + 1) / down).map(|it| it * height) {
@@ -210,7 +220,7 @@ impl IntegerProduct {
                     let task = Task { product: self, terms, group, rows, output };
                     loops.enter(
                         #[inline(always)]
-                        || task.run(loops, chosen.clone(), &mut staged, &mut scratch),
+                        || task.run(loops, chosen.clone(), staged, &mut scratch),
                     );
                 }
             }
@@ -245,7 +255,13 @@ struct Task<'a> {
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<L: Loops>(&self, loops: L, panels: Range<usize>, staged: &mut [i16], scratch: &mut L::Scratch) {
+    fn run<L: Loops>(
+        &self,
+        loops: L,
+        panels: Range<usize>,
+        staged: &mut [i16],
+        scratch: &mut L::Scratch,
+    ) {
         let &IntegerProduct { groups, columns, .. } = self.product;
         let (depth, bytes, finish) =
             (self.product.depth(), self.terms.output_width(), self.terms.finish);

@@ -57,10 +57,18 @@ impl Loops for Plain {
         work();
     }
 
-    fn multiply(self, rows: Rows, top: usize, panel: &[u8], (): &mut (), sums: &mut [Self::Row; TALL]) {
+    fn multiply(
+        self,
+        rows: Rows,
+        top: usize,
+        panel: &[u8],
+        (): &mut (),
+        sums: &mut [Self::Row; TALL],
+    ) {
         for (row, sums) in rows.tile(top).chunks_exact(rows.depth).zip(sums) {
             *sums = [0; WIDTH];
-            for (steps, weights) in row.as_chunks::<QUAD>().0.iter().zip(panel.chunks(QUAD * WIDTH)) {
+            for (steps, weights) in row.as_chunks::<QUAD>().0.iter().zip(panel.chunks(QUAD * WIDTH))
+            {
                 // The order is its own inverse.
                 let steps = PLACES.map(|place| i32::from(steps[place]));
                 for (sum, quad) in sums.iter_mut().zip(weights.as_chunks::<QUAD>().0) {

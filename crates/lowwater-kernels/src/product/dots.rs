@@ -164,7 +164,8 @@ fn stream<I: Isa, E: Encoding, const PANELS: usize, const PAIRS: usize>(
     for (pair, sums) in totals.as_flattened().iter().zip(sums.chunks_exact_mut(2 * lanes)) {
         for half in 0..2 {
             for (lane, total) in pair[half].to_array().as_ref().iter().enumerate() {
-                sums[if E::IS_INTERLEAVED { 2 * lane + half } else { half * lanes + lane }] += total;
+                sums[if E::IS_INTERLEAVED { 2 * lane + half } else { half * lanes + lane }] +=
+                    total;
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Matrix products and convolutions, as one kernel. Its left operand is read where it lies, a
 //! run of channels at a time, so there is no unfolded copy of an image and no scratch space.
 
+mod blocks;
 mod dots;
 mod narrow;
 mod packing;
@@ -13,8 +14,10 @@ use rten_simd::SimdOp;
 
 use crate::activation::Clamp;
 use crate::{Activation, Window, Workers};
+use blocks::BlockDots;
+pub use blocks::Blocks;
 use dots::{Dots, Floats, STREAMS, Streams};
-pub use narrow::{Blocks, Narrow, Short};
+pub use narrow::{Narrow, Short};
 pub use packing::{Packing, Stored};
 use packing::{Panel, WIDEST};
 use tile::{Block, Place, Run, TALL};
@@ -105,7 +108,12 @@ impl Product {
         }
         let is_one_row = self.window == Window::pointwise(1) && self.groups == 1;
         let can_stream = match self.order {
-            WeightOrder::Panels => !matches!(factors.narrow, Some(Narrow::Blocks(_))),
+            WeightOrder::Panels => match factors.narrow {
+                Some(Narrow::Blocks(blocks)) => {
+                    self.channels.is_multiple_of(blocks.length) && Panel::are_full(self.columns)
+                }
+                _ => true,
+            },
             WeightOrder::ByColumn => factors.narrow.is_none(),
             WeightOrder::ByRow => false,
         };
@@ -140,6 +148,7 @@ impl Product {
             let (row, start) = (factors.input, first * self.channels);
             match factors.narrow {
                 Some(Narrow::Shorts(short, bits)) => short.stream(row, &bits[start..], sums),
+                Some(Narrow::Blocks(blocks)) => BlockDots { blocks, row, first, sums }.dispatch(),
                 _ if self.order == WeightOrder::Panels => {
                     Streams::<Floats> { row, columns: &factors.weights[start..], sums }.dispatch();
                 }
@@ -174,7 +183,7 @@ impl Product {
             }
             &places[..rows.len()]
         };
-        let mut runs = [Run::default(); BLOCK_RUNS];
+        let [mut runs, mut joined] = [[Run::default(); BLOCK_RUNS]; 2];
         let mut staged = None;
         let panels = || Panel::all(self.columns).take(panels.end).skip(panels.start);
         // Rows that lie far apart would compete for the same few sets of the cache.
@@ -182,7 +191,8 @@ impl Product {
         for panel in panels() {
             let column = group * self.columns + panel.first;
             let is_staged = factors.narrow.is_some() || self.order == WeightOrder::ByColumn;
-            let most = if is_staged || is_spread { STAGED_FLOATS / panel.width } else { usize::MAX };
+            let most =
+                if is_staged || is_spread { STAGED_FLOATS / panel.width } else { usize::MAX };
             let mut done = 0;
             loop {
                 let (count, end) = self.next_runs(done, most.min(BLOCK_DEPTH), &mut runs);
@@ -207,6 +217,7 @@ impl Product {
                     places,
                     rows: rows.clone(),
                     runs: &runs[..count],
+                    joined: Run::join(&runs[..count], &mut joined),
                     input: factors.input.get(group * self.channels..).unwrap_or_default(),
                     input_stride: self.groups * self.channels,
                     weights,

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
-use rten_simd::{Isa, SimdOp};
+use rten_simd::SimdOp;
 
 use super::Product;
+use super::blocks::{Blocks, Unpack};
 use super::dots::{Brains, Halves, Streams};
-use super::packing::{Panel, WIDEST};
+use super::packing::Panel;
 use crate::loops::widen;
 use crate::quantise::vectorised;
 
@@ -53,7 +54,9 @@ impl Short {
             match self {
                 Self::Half => bits.reinterpret_cast_mut::<f16>().convert_from_f32_slice(floats),
                 Self::Brain => {
-                    bits.iter_mut().zip(floats).for_each(|(to, x)| *to = (x.to_bits() >> 16) as u16);
+                    bits.iter_mut()
+                        .zip(floats)
+                        .for_each(|(to, x)| *to = (x.to_bits() >> 16) as u16);
                 }
             }
             let again = &mut again[..floats.len()];
@@ -68,19 +71,6 @@ impl Short {
             Self::Brain => Streams::<Brains> { row, columns, sums }.dispatch(),
         }
     }
-}
-
-/// Integers of 4 bits, with a scale and a zero for each block of a column.
-#[derive(Clone, Copy)]
-pub struct Blocks<'a> {
-    /// In panels. A byte holds two rows, the earlier in its low bits. Each column has whole blocks.
-    pub nibbles: &'a [u8],
-    /// Rows in a block, which is even.
-    pub length: usize,
-    /// `[columns, blocks]`.
-    pub scales: &'a [f32],
-    /// The same, two to a byte, and each column starts a byte. Without them, zero is 8.
-    pub zeros: Option<&'a [u8]>,
 }
 
 impl Narrow<'_> {
@@ -98,57 +88,6 @@ impl Narrow<'_> {
             }
             Self::Blocks(blocks) => {
                 Unpack { blocks, depth: product.channels, panel, rows, staged }.dispatch();
-            }
-        }
-    }
-}
-
-struct Unpack<'a> {
-    blocks: Blocks<'a>,
-    depth: usize,
-    panel: Panel,
-    rows: Range<usize>,
-    staged: &'a mut [f32],
-}
-
-impl SimdOp for Unpack<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn eval<I: Isa>(self, _: I) {
-        // A constant width lets the loops become whole vectors.
-        match self.panel.width {
-            16 => self.run(16),
-            WIDEST => self.run(WIDEST),
-            width => self.run(width),
-        }
-    }
-}
-
-impl Unpack<'_> {
-    #[inline(always)]
-    fn run(self, width: usize) {
-        let Self { blocks: Blocks { nibbles, length, scales, zeros }, panel, rows, .. } = self;
-        let count = self.depth.div_ceil(length);
-        let bytes = &nibbles[panel.first * count * length / 2..];
-        let (mut scale, mut zero) = ([0.0; WIDEST], [8; WIDEST]);
-        let (scale, zero) = (&mut scale[..width], &mut zero[..width]);
-        let mut targets = self.staged.chunks_exact_mut(width);
-        for block in rows.start / length..rows.end.div_ceil(length) {
-            for (lane, column) in (panel.first..panel.first + width).enumerate() {
-                scale[lane] = scales[column * count + block];
-                if let Some(zeros) = zeros {
-                    let pair = zeros[column * count.div_ceil(2) + block / 2];
-                    zero[lane] = i32::from(pair >> (block % 2 * 4) & 15);
-                }
-            }
-            for row in rows.start.max(block * length)..rows.end.min((block + 1) * length) {
-                let (pairs, shift) = (&bytes[row / 2 * width..][..width], row % 2 * 4);
-                let Some(target) = targets.next() else { return };
-                for lane in 0..width {
-                    let level = i32::from(pairs[lane]) >> shift & 15;
-                    target[lane] = (level - zero[lane]) as f32 * scale[lane];
-                }
             }
         }
     }

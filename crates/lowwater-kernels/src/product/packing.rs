@@ -51,6 +51,11 @@ impl Panel {
         })
     }
 
+    /// Whether all panels of so many `columns` have the greatest width.
+    pub fn are_full(columns: usize) -> bool {
+        columns.is_multiple_of(most_vectors(lanes()) * lanes())
+    }
+
     /// The columns of some adjacent panels.
     pub fn span(panels: impl Iterator<Item = Self>) -> Range<usize> {
         let spans = panels.map(|panel| panel.first..panel.first + panel.width);

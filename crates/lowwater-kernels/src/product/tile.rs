@@ -29,6 +29,19 @@ pub(super) struct Run {
     pub offset: usize,
 }
 
+impl Run {
+    /// Makes one of those `runs` that lie end to end.
+    pub fn join<'a>(runs: &[Self], room: &'a mut [Self; BLOCK_RUNS]) -> &'a [Self] {
+        let groups = runs.chunk_by(|run, next| run.offset + run.length == next.offset);
+        let mut count = 0;
+        for (joined, group) in room.iter_mut().zip(groups) {
+            *joined = Self { length: group.iter().map(|run| run.length).sum(), ..group[0] };
+            count += 1;
+        }
+        &room[..count]
+    }
+}
+
 /// Where an output row's window lies.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -48,6 +61,8 @@ pub(super) struct Block<'a> {
     pub places: &'a [Place],
     pub rows: Range<usize>,
     pub runs: &'a [Run],
+    /// The same for windows that are wholly in the image, where adjacent taps are one run.
+    pub joined: &'a [Run],
     pub input: &'a [f32],
     pub input_stride: usize,
     pub weights: &'a [f32],
@@ -86,35 +101,46 @@ impl Block<'_> {
         let (mut top, mut all) = (self.rows.start, None);
         let mut only = [[ZEROS.as_ptr(); TALL]];
         while top < self.rows.end {
-            let sources = if let ([], [run]) = (self.places, self.runs) {
+            let (runs, sources) = if let ([], [run]) = (self.places, self.runs) {
                 for row in 0..TALL {
                     let first = (top + row).min(self.rows.end - 1) * self.input_stride + run.offset;
                     only[0][row] = self.input[first..][..run.length].as_ptr();
                 }
-                &only[..]
+                (self.runs, &only[..])
             } else {
                 #[expect(clippy::unnecessary_lazy_evaluations, reason = "it is large")]
                 let all = all.get_or_insert_with(|| [[ZEROS.as_ptr(); TALL]; BLOCK_RUNS]);
-                self.find_sources(top, all);
-                all
+                (self.find_sources(top, all), &all[..])
             };
             if self.rows.end - top > 2 * SHORT {
-                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, sources);
+                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, runs, sources);
                 top += TALL;
             } else {
-                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, sources);
+                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, runs, sources);
                 top += SHORT;
             }
         }
     }
 
     /// Done before the tile, so that no check or call comes between its sums and their registers.
+    /// Returns the runs that the sources are for.
     #[inline(never)]
-    fn find_sources(&self, top: usize, sources: &mut Sources) {
+    fn find_sources(&self, top: usize, sources: &mut Sources) -> &[Run] {
+        let places: [_; TALL] = std::array::from_fn(|row| {
+            &self.places[(top + row).min(self.rows.end - 1) - self.rows.start]
+        });
+        let firsts =
+            places.map(|place| if let Place::Inside(first) = *place { first } else { usize::MAX });
+        if let Some(last) = firsts.into_iter().max().filter(|&last| last < usize::MAX) {
+            for (run, sources) in self.joined.iter().zip(sources) {
+                assert!(last + run.offset + run.length <= self.input.len());
+                *sources = firsts.map(|first| self.input.as_ptr().wrapping_add(first + run.offset));
+            }
+            return self.joined;
+        }
         for row in 0..TALL {
-            let index = (top + row).min(self.rows.end - 1) - self.rows.start;
             for (run, sources) in self.runs.iter().zip(&mut *sources) {
-                let start = match self.places[index] {
+                let start = match *places[row] {
                     Place::Inside(first) => Some(first + run.offset),
                     Place::Border(at) => {
                         let pixel = self.window.source(at, run.tap);
@@ -125,6 +151,7 @@ impl Block<'_> {
                 sources[row] = floats[..run.length].as_ptr();
             }
         }
+        self.runs
     }
 
     /// A tile that passes the block's end repeats the last row, and stores the same values again.
@@ -133,6 +160,7 @@ impl Block<'_> {
         &self,
         isa: I,
         top: usize,
+        runs: &[Run],
         sources: &[[*const f32; TALL]],
     ) {
         let ops = isa.f32();
@@ -151,7 +179,7 @@ impl Block<'_> {
             let target = |row: usize| self.output.add((top + row).min(last) * self.output_stride);
             let mut sums = [[ops.zero(); VECTORS]; ROWS];
             let mut weights = self.weights.as_ptr();
-            for (run, sources) in self.runs.iter().zip(sources) {
+            for (run, sources) in runs.iter().zip(sources) {
                 for channel in 0..run.length {
                     let mut right = [ops.zero(); VECTORS];
                     for vector in 0..VECTORS {

@@ -61,7 +61,8 @@ impl Product {
             return self.run(factors, output, workers);
         }
         self.check(factors, output);
-        let counts = [1, 2].map(|axis| (self.window.axes[axis].output + phase[axis - 1]).div_ceil(2));
+        let counts =
+            [1, 2].map(|axis| (self.window.axes[axis].output + phase[axis - 1]).div_ceil(2));
         let squares = self.window.images * counts[0] * counts[1];
         if squares == 0 {
             return;

@@ -31,7 +31,16 @@ impl<'a> Call<'a> {
         known: &'a Known,
     ) -> Self {
         let (needed_weight_file, has_read_many, read_failure, missing) = Default::default();
-        Self { node, output_count, values, known, needed_weight_file, has_read_many, read_failure, missing }
+        Self {
+            node,
+            output_count,
+            values,
+            known,
+            needed_weight_file,
+            has_read_many,
+            read_failure,
+            missing,
+        }
     }
 
     /// Whether a value was read that is only known while the weight files are present. Such a

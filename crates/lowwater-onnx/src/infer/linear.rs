@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use super::{Call, Gap, Shape, broadcast};
 
 pub(super) fn matmul(call: &Call, right_position: usize) -> Result<Shape, Gap> {
-    let (left, right) = (call.shape_from_rank(0, 1)?, call.shape_from_rank(right_position, 1)?);
+    multiply(&call.shape_from_rank(0, 1)?, &call.shape_from_rank(right_position, 1)?)
+}
+
+/// Neither is a scalar.
+pub(super) fn multiply(left: &[i128], right: &[i128]) -> Result<Shape, Gap> {
     let (left_batch, left_matrix) = left.split_at(left.len().saturating_sub(2));
     let (right_batch, right_matrix) = right.split_at(right.len().saturating_sub(2));
     let (rows, depth) = left_matrix.split_at(left_matrix.len() - 1);

@@ -83,6 +83,10 @@ fn outputs(call: &Call) -> Outputs {
         | "ScatterND"
         | "TensorScatter" => like_input(call.shape(0)?),
         "RMSNormalization" => shaped_as_input(call.element(1)?),
+        // ONNX Runtime has this in the standard domain.
+        "SimplifiedLayerNormalization" if call.output_count == 1 => {
+            shaped_as_input(call.element(1)?)
+        }
         "EyeLike" | "Bernoulli" | "RandomNormalLike" | "RandomUniformLike" => {
             shaped_as_input(call.element_named("dtype", call.element(0)?)?)
         }

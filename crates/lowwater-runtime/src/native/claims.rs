@@ -9,11 +9,10 @@ const FIRST_OPSET: i64 = 7;
 fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
     const ANY: usize = usize::MAX;
     Some(match op_type {
-        "Abs" | "Sign" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil" | "Cos" | "Erf"
-        | "Exp" | "Floor" | "HardSwish" | "IsNaN" | "Log" | "Neg" | "Not" | "Reciprocal"
-        | "Relu" | "Sigmoid" | "Sin" | "Sqrt" | "Tanh" | "Identity" | "GlobalAveragePool" => {
-            (1, 1, "")
-        }
+        "Abs" | "Sign" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil" | "Cos"
+        | "Erf" | "Exp" | "Floor" | "HardSwish" | "IsNaN" | "Log" | "Neg" | "Not"
+        | "Reciprocal" | "Relu" | "Sigmoid" | "Sin" | "Sqrt" | "Tanh" | "Identity"
+        | "GlobalAveragePool" => (1, 1, ""),
         "Add" | "And" | "Div" | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual"
         | "Mul" | "Or" | "Pow" | "PRelu" | "Sub" | "Xor" | "MatMul" | "Expand" | "Tile" => {
             (2, 1, "")
@@ -32,7 +31,7 @@ fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
         "ScatterND" => (3, 1, "reduction"),
         "GroupNormalization" => (3, 1, "epsilon num_groups stash_type"),
         "InstanceNormalization" => (3, 1, "epsilon"),
-        "RMSNormalization" => (2, 1, "axis epsilon stash_type"),
+        "RMSNormalization" | "SimplifiedLayerNormalization" => (2, 1, "axis epsilon stash_type"),
         "GRU" => (6, 2, "direction hidden_size layout linear_before_reset"),
         "LSTM" => (7, 3, "direction hidden_size input_forget layout"),
         "Resize" => (
@@ -86,6 +85,20 @@ fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
 /// The same for ONNX Runtime's own operators.
 fn contrib_claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
     Some(match op_type {
+        "Gelu" => (1, 1, ""),
+        "BiasGelu" | "FastGelu" => (2, 1, ""),
+        "QuickGelu" => (1, 1, "alpha"),
+        "FusedConv" => (
+            4,
+            1,
+            "activation activation_params auto_pad dilations group kernel_shape pads strides",
+        ),
+        "FusedGemm" => {
+            (3, 1, "activation activation_alpha activation_beta alpha beta transA transB")
+        }
+        "FusedMatMul" => (2, 1, "alpha transA transB transBatchA transBatchB"),
+        "SkipLayerNormalization" => (5, 4, "epsilon"),
+        "SkipSimplifiedLayerNormalization" => (4, 4, "epsilon"),
         "MatMulNBits" => (6, 1, "K N accuracy_level bits block_size"),
         "QGemm" => (9, 1, "alpha transA transB"),
         "QLinearAdd" | "QLinearMul" => (8, 1, ""),

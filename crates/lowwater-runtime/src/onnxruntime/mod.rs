@@ -88,9 +88,11 @@ impl OnnxRuntime {
 fn body(model: &Model, nodes: Vec<Node>, outputs: Vec<ValueId>) -> Body {
     let mut seen: HashSet<_> =
         nodes.iter().flat_map(|node| &node.outputs).flatten().copied().collect();
+    // This rearranges its weights at every step of a sequence, unless they are its own.
+    let is_recurrence = matches!(&nodes[..], [node] if node.op_type == "DynamicQuantizeLSTM");
     let is_embedded = |id: ValueId| {
         let constant = model.values[id].constant.as_ref().filter(|_| !model.varying.contains(&id));
-        constant.is_some_and(|data| data.byte_count() <= MAX_EMBEDDED_BYTES)
+        constant.is_some_and(|data| is_recurrence || data.byte_count() <= MAX_EMBEDDED_BYTES)
     };
     let reads = nodes.iter().flat_map(Node::reads);
     let inputs = reads.filter(|&id| seen.insert(id) && !is_embedded(id)).collect();

@@ -5,8 +5,8 @@
 
 use super::Tiling;
 use super::grids::Choice;
-use crate::{Network, Region};
 use crate::estimate::Profile;
+use crate::{Network, Region};
 
 /// How many times the network's work it is worth to save its whole untiled peak in lasting bytes.
 const PRICES: [f64; 6] = [0.01, 0.3, 1.5, 8.0, 50.0, 1e6];

@@ -48,13 +48,16 @@ pub(super) fn coarsest(
             let (size, side) = (shape[axis], all[at][axis]);
             (0..tiles(size, side)).map(|tile| side.min(size - tile * side)).collect()
         });
-        let region = Region { ops: run.clone(), grid, halo: Halo::Recomputed, edges: Edges::Cropped };
+        let region =
+            Region { ops: run.clone(), grid, halo: Halo::Recomputed, edges: Edges::Cropped };
         match Estimate::of_loop(network, profile, &region, target) {
             Some(estimate) if estimate.peak_bytes > cap => open.start = at + 1,
             // A tile that cannot be made is too small.
             estimate => {
                 open.end = at;
-                best = estimate.map(|estimate| Choice { region, estimate, is_balanced: true }).or(best);
+                best = estimate
+                    .map(|estimate| Choice { region, estimate, is_balanced: true })
+                    .or(best);
             }
         }
     }

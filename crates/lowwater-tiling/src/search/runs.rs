@@ -25,7 +25,11 @@ struct Run {
 
 /// The runs, in the order in which to try them, and a peak that no tiling gets under. With a
 /// `loop_cap` they are for loops, which need not get under that.
-pub(super) fn promising(network: &Network, profile: &Profile, loop_cap: Option<u64>) -> (Vec<Range<usize>>, u64) {
+pub(super) fn promising(
+    network: &Network,
+    profile: &Profile,
+    loop_cap: Option<u64>,
+) -> (Vec<Range<usize>>, u64) {
     let Profile { between, during, .. } = profile;
     let mut runs = Vec::new();
     // The least peak with which each position can be reached.

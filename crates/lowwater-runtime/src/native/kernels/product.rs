@@ -1,8 +1,8 @@
 //! Matrix products, and the operators that slide a window.
 
 use lowwater_kernels::{
-    Activation, Axis, Blocks, Channelwise, Combine, Factors, Narrow, Packing, Product, Short, Spread,
-    Stored, Walk, WeightOrder, Window, broadcast_strides,
+    Activation, Axis, Blocks, Channelwise, Combine, Factors, Narrow, Packing, Product, Short,
+    Spread, Stored, Walk, WeightOrder, Window, broadcast_strides,
 };
 use lowwater_onnx::{ElementType, WindowAxis};
 

@@ -23,6 +23,7 @@ impl Indices {
     }
 
     /// Index number `at`, as a position along an axis of `size`.
+    #[inline]
     fn get(self, bytes: &[u8], at: usize, size: usize) -> Result<usize, String> {
         let index = if self.is_wide {
             cast_slice(bytes)[at]
@@ -92,6 +93,19 @@ pub(super) fn by_element(call: Call) -> Result<Kernel, String> {
     let (indices, size, mut strides) = (Indices::new(call)?, data[axis], dense_strides(data));
     let stride = std::mem::take(&mut strides[axis]) as usize;
     let walk = Walk::new(shape, [strides]);
+    if call.node.op_type == "GatherElements" && call.width()? == 4 {
+        return Ok(Kernel::fallible(move |operands, _| {
+            let (input, bytes) = (operands.input::<u32>(0), operands.input(1));
+            for (row, targets) in operands.output(0).chunks_exact_mut(walk.length).enumerate() {
+                let (start, step) = (walk.start(row)[0] as usize, walk.steps[0] as usize);
+                for (at, target) in targets.iter_mut().enumerate() {
+                    let index = indices.get(bytes, row * walk.length + at, size)?;
+                    *target = input[start + at * step + index * stride];
+                }
+            }
+            Ok(())
+        }));
+    }
     transfer(call, [product_of(shape), 1], move |bytes, at| {
         let start =
             walk.start(at / walk.length)[0] as usize + at % walk.length * walk.steps[0] as usize;

@@ -2,7 +2,7 @@
 
 use lowwater_onnx::{AttributeValue, CONTRIB, ElementType, Node, ValueId};
 
-use super::{TRANSPOSED, quantised};
+use super::{TRANSPOSED, fused, quantised};
 use crate::editor::{Editor, set, set_axes};
 use crate::native::call::{Call, require};
 
@@ -20,6 +20,11 @@ pub(super) fn expand(
     }
     let call = Call { model: &editor.model, node: &node };
     match node.standard_type() {
+        "" if node.domain == CONTRIB && fused::covers(&node.op_type) => {
+            let parts = fused::take_apart(editor, &node)?;
+            return parts.into_iter().try_for_each(|part| expand(editor, part, nodes));
+        }
+        "SimplifiedLayerNormalization" => node.op_type = "RMSNormalization".into(),
         "" if node.domain == CONTRIB => return quantised::expand(editor, node, nodes),
         "ConvInteger" | "MatMulInteger" | "QLinearConv" | "QLinearMatMul" => {
             return quantised::expand(editor, node, nodes);

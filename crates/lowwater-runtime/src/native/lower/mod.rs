@@ -8,6 +8,7 @@
 
 mod epilogue;
 mod expand;
+mod fused;
 mod layout;
 mod patterns;
 mod quantised;

@@ -52,7 +52,9 @@ impl Finder<'_> {
                     let way = Some(("approximate", AttributeValue::Text(way.into())));
                     return Some(rewritten("Gelu", &[x], way));
                 }
-                if let Some((inputs, epsilon)) = self.root_norm(output).filter(|f| keeps_type(&f.0[0])) {
+                if let Some((inputs, epsilon)) =
+                    self.root_norm(output).filter(|f| keeps_type(&f.0[0]))
+                {
                     let epsilon = Some(("epsilon", AttributeValue::Float(epsilon)));
                     return Some(rewritten("RMSNormalization", &inputs, epsilon));
                 }
@@ -162,7 +164,8 @@ impl Finder<'_> {
             let quotient = || Some(self.binary(id, "Div").filter(|&(one, _)| self.is(one, 1.0))?.1);
             self.unary(id, "Reciprocal").or_else(quotient)
         };
-        let times_inverse = || self.either(normal, "Mul").find_map(|(x, by)| Some((x, inverse(by)?)));
+        let times_inverse =
+            || self.either(normal, "Mul").find_map(|(x, by)| Some((x, inverse(by)?)));
         let (x, root) = self.binary(normal, "Div").or_else(times_inverse)?;
         let mut terms = self.either(self.unary(root, "Sqrt")?, "Add");
         let (mean, epsilon) = terms.find_map(|(a, b)| Some((a, self.scalar(b)?)))?;

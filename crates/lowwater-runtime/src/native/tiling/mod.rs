@@ -35,7 +35,9 @@ pub(crate) fn plan(
         for aim in AIMS {
             let (mut tiled, mut next) = (Vec::new(), 0);
             for region in search_loops(network, &mut &described, (budget as f64 * aim) as u64) {
-                let Some(operator) = region::operator(&described, &region, means)? else { continue };
+                let Some(operator) = region::operator(&described, &region, means)? else {
+                    continue;
+                };
                 tiled.extend(order[next..region.ops.start].iter().map(|&index| Member::Old(index)));
                 tiled.push(operator);
                 next = region.ops.end;

@@ -60,7 +60,11 @@ impl Price {
         Cost {
             work: STEP_WORK + MOVE_WORK * self.weights + self.work.saturating_mul(block.elements()),
             lasting_bytes: 0,
-            workspace_bytes: self.workspace_bytes.min(if self.is_spreading { bytes } else { u64::MAX }),
+            workspace_bytes: self.workspace_bytes.min(if self.is_spreading {
+                bytes
+            } else {
+                u64::MAX
+            }),
             shared_bytes: if self.is_in_place { u64::MAX } else { 0 },
         }
     }
@@ -71,7 +75,8 @@ impl<'a> Described<'a> {
         let (model, order) = (&lowered.model, constants_first(lowered));
         let results = model.outputs.iter().map(|&(_, id)| id);
         let ends = results.clone().chain(model.inputs.iter().copied());
-        let lent: HashSet<_> = ends.filter(|_| ports == Ports::Lent).map(|id| lowered.owner(id)).collect();
+        let lent: HashSet<_> =
+            ends.filter(|_| ports == Ports::Lent).map(|id| lowered.owner(id)).collect();
         let tensor = |(id, Value { ty, .. }): (ValueId, &Value)| {
             let owner = lowered.owner(id);
             let flat = || Tensor::new([1, 1, 1, ty.bytes() as i64], 1);
@@ -110,11 +115,19 @@ impl Target for &Described<'_> {
     fn cost(&mut self, instruction: &Instruction, parts: &[Part]) -> Option<Cost> {
         let Part { tensor, block } = &parts[instruction.write];
         let Action::Run { op, padding } = instruction.action else {
-            return Some(Cost { work: STEP_WORK + MOVE_WORK * block.elements(), ..Cost::default() });
+            return Some(Cost {
+                work: STEP_WORK + MOVE_WORK * block.elements(),
+                ..Cost::default()
+            });
         };
         let (price, sizes) = (&self.prices[op], parts[instruction.reads[0]].block.shape());
-        let is_short = padding.as_flattened().chunks(2).zip(sizes).any(|(pads, size)| pads[0].max(pads[1]) >= size);
-        (!(price.is_reflecting && is_short)).then(|| price.cost(&self.network.tensors[*tensor], block))
+        let is_short = padding
+            .as_flattened()
+            .chunks(2)
+            .zip(sizes)
+            .any(|(pads, size)| pads[0].max(pads[1]) >= size);
+        (!(price.is_reflecting && is_short))
+            .then(|| price.cost(&self.network.tensors[*tensor], block))
     }
 }
 

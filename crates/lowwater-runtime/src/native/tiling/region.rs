@@ -45,7 +45,8 @@ pub(super) fn operator(
     for block in region.tiles() {
         let Some(script) = Script::tile(network, region, block) else { return Ok(None) };
         let checked = script.check_tile(network, region.ops.clone(), block);
-        checked.map_err(|fault| RuntimeError::unsupported(last.model, last.node, fault.to_string()))?;
+        checked
+            .map_err(|fault| RuntimeError::unsupported(last.model, last.node, fault.to_string()))?;
         let (tile, next) = (Tile::new(described, script), kinds.len());
         let kind = *kinds.entry(tile.kind()).or_insert(next);
         if kind == MAX_KINDS {
@@ -100,7 +101,8 @@ impl Loop {
         let (program, reader) = (&self.programs[kind], operands.reader());
         let (output, arena) = operands.output_and_workspace::<u8, u8>(0);
         for (span, part) in program.inputs.iter().zip(parts) {
-            let (source, target) = (reader.input::<u8>(part.tensor - 1), &mut arena[span.range.clone()]);
+            let (source, target) =
+                (reader.input::<u8>(part.tensor - 1), &mut arena[span.range.clone()]);
             self.for_each_run(part, |whole, own| target[own].copy_from_slice(&source[whole]));
         }
         let memory = Memory { blocks: &[Block::writable(arena)], allowance: reader.allowance() };
@@ -119,7 +121,8 @@ impl Loop {
 
     /// Pairs the bytes of a whole tensor with those of its `part`.
     fn for_each_run(&self, part: &Part, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
-        let (Tensor { shape, element_bytes, .. }, sizes) = (self.ends[part.tensor], part.block.shape());
+        let (Tensor { shape, element_bytes, .. }, sizes) =
+            (self.ends[part.tensor], part.block.shape());
         let cut = (0..RANK).rfind(|&axis| sizes[axis] < shape[axis]).unwrap_or(0);
         let bytes = |sizes: &[i64]| sizes.iter().product::<i64>() as usize * element_bytes as usize;
         let length = bytes(&sizes[cut..]);
@@ -127,7 +130,8 @@ impl Loop {
             let (mut rest, mut start) = (run as i64, 0);
             for axis in (0..=cut).rev() {
                 let count = if axis == cut { 1 } else { sizes[axis] };
-                start += (part.block.0[axis].start + rest % count) as usize * bytes(&shape[axis + 1..]);
+                start +=
+                    (part.block.0[axis].start + rest % count) as usize * bytes(&shape[axis + 1..]);
                 rest /= count;
             }
             visit(start..start + length, run * length..(run + 1) * length);

@@ -42,13 +42,16 @@ fn of_all_inputs(call: Call) -> Option<Rule> {
     let only = |follows: &dyn Fn(usize) -> bool| {
         Rule::following(IN_STEP.map(|axis| axis.filter(|&axis| follows(axis))), from, to)
     };
-    let shapes = |count| (0..count).map(|at| shape(call.input(at).ok()?)).collect::<Option<Vec<_>>>();
+    let shapes =
+        |count| (0..count).map(|at| shape(call.input(at).ok()?)).collect::<Option<Vec<_>>>();
     let (name, count) = (call.node.standard_type(), call.node.inputs.len());
     let mut rule = match name {
         _ if is_elementwise(name) => Rule::broadcasting(&shapes(count)?, to, None)?,
         "QLinearAdd" | "QLinearMul" => Rule::broadcasting(&shapes(2)?, to, None)?,
         "Concat" => Rule::broadcasting(&shapes(count)?, to, Some(first + call.axis(0).ok()?))?,
-        "QuantizeLinear" | "DequantizeLinear" if call.input(1).ok()?.elements() == 1 => only(&|_| true)?,
+        "QuantizeLinear" | "DequantizeLinear" if call.input(1).ok()?.elements() == 1 => {
+            only(&|_| true)?
+        }
         "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Dropout" => Rule::reshaping(from, to)?,
         "Transpose" => {
             let mut axes = WHOLE;
@@ -125,7 +128,8 @@ fn enlarging(call: Call, from: Shape, to: Shape) -> Option<Rule> {
             };
             let kernel = kernel_shape(call).ok()?.into_iter().map(|size| size as i64);
             let abuts = kernel.eq(node.ints("strides").ok()??.iter().copied());
-            let is_plain = is_all("pads", 0) && is_all("output_padding", 0) && is_all("dilations", 1);
+            let is_plain =
+                is_all("pads", 0) && is_all("output_padding", 0) && is_all("dilations", 1);
             (abuts && is_plain).then(|| (across(RANK - 1), 0))?
         }
         _ => {
@@ -133,7 +137,8 @@ fn enlarging(call: Call, from: Shape, to: Shape) -> Option<Rule> {
             let repeats =
                 way == "asymmetric" && text("mode") != "linear" && text("nearest_mode") == "floor";
             let has_sizes = call.input(3).is_ok_and(|sizes| sizes.elements() > 0);
-            let is_even = has_sizes || call.floats(2).ok()?.iter().all(|scale| scale.fract() == 0.0);
+            let is_even =
+                has_sizes || call.floats(2).ok()?.iter().all(|scale| scale.fract() == 0.0);
             let rule = Rule::new(vec![IN_STEP], [true; RANK]);
             (is_even && way != "align_corners").then_some((rule, i64::from(!repeats)))?
         }

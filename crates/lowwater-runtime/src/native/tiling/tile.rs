@@ -75,7 +75,8 @@ impl<'a> Tile<'a> {
             let made = self.script.parts[instruction.write].block;
             let Action::Run { op, padding } = instruction.action else {
                 let mut node = editor.node("Slice", &[ids[&first]], output);
-                let (held, own) = (self.script.parts[first].block, RANK - editor.shape(output).len()..RANK);
+                let (held, own) =
+                    (self.script.parts[first].block, RANK - editor.shape(output).len()..RANK);
                 let starts = own.clone().map(|axis| made.0[axis].start - held.0[axis].start);
                 let ends = own.map(|axis| made.0[axis].end - held.0[axis].start);
                 set(&mut node, "starts", AttributeValue::Ints(starts.collect()));
@@ -99,7 +100,8 @@ impl<'a> Tile<'a> {
             editor.model.nodes.push(node);
         }
         editor.model.inputs = self.inputs.iter().map(|part| ids[part]).collect();
-        editor.model.outputs = Vec::from_iter(instructions.last().map(|it| (String::new(), ids[&it.write])));
+        editor.model.outputs =
+            Vec::from_iter(instructions.last().map(|it| (String::new(), ids[&it.write])));
         editor
     }
 }
