@@ -18,13 +18,21 @@ from onnx_zoo import NAMES, path_of
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 MIB = 1 << 20
-DECODERS = ("distilgpt2_decoder", "smollm2", "merged_decoder")
+# The tokens of each one's prompt.
+DECODERS = {
+    "distilgpt2_decoder": 64,
+    "distilgpt2_decoder_900": 900,
+    "merged_decoder": 64,
+    "smollm2": 64,
+    "smollm2_8": 8,
+    "smollm2_1024": 1024,
+}
 # The size of every open dimension but the batch.
 LENGTHS = {"piper": 100, "kokoro": 30, "whisper_decoder": 32, "unet": 1024, "unet_4096": 4096}
 BUDGETS = {"unet": 64 * MIB, "unet_4096": 64 * MIB}
 # Of the U-Net's input and output, which the command holds within its budget.
 PIXEL_BYTES = 28
-PROMPT = 64
+TOKENS = 64
 # A child's peak starts at its parent's size, so a small process does the starting.
 METER = """
 import resource, subprocess, sys
@@ -40,7 +48,7 @@ def peak_mib(*command):
 
 
 def first_feed(name, ports):
-    rng, length = np.random.default_rng(0), LENGTHS.get(name, PROMPT if name in DECODERS else 128)
+    rng, length = np.random.default_rng(0), (LENGTHS | DECODERS).get(name, 128)
     given = {
         # Without noise, so that two runtimes can agree.
         "scales": np.float32([0, 1, 0]),
@@ -76,6 +84,20 @@ def next_token(feed, outputs):
     }
 
 
+def seconds_to_resize(session, feed, outputs):
+    """How much longer a run spends outside its steps at a new length than at the last one."""
+    outside = []
+    for _ in range(16):
+        feed = next_token(feed, outputs)
+        for _ in range(2):
+            del outputs
+            started = time.perf_counter()
+            outputs = session.run(None, feed)
+            elapsed = time.perf_counter() - started
+            outside.append(elapsed - sum(step.seconds for step in session.profile()))
+    return np.median(outside[::2]) - np.median(outside[1::2])
+
+
 def resident_mib(field):
     return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1024
 
@@ -105,7 +127,7 @@ def measure(runtime, name, path, threads, seconds, folder):
     for key, array in feed.items():
         np.save(folder / f"{key}.npy", array)
     # The peer's second run is slow too, since it sets up its memory then.
-    least = PROMPT if name in DECODERS else 1 if name == "unet_4096" else 3
+    least = TOKENS if name in DECODERS else 1 if name == "unet_4096" else 3
     while len(times) < least or (name not in DECODERS and sum(times) < seconds):
         if name in DECODERS:
             feed = next_token(feed, outputs)
@@ -118,7 +140,10 @@ def measure(runtime, name, path, threads, seconds, folder):
     # A decoder's mean includes whatever its new lengths cost.
     latency = np.mean(times) if name in DECODERS else min(times)
     peak = resident_mib("VmHWM:") - idle
-    print(json.dumps({"first": first, "ms": latency * 1e3, "peak": peak, "inputs": list(feed)}))
+    figures = {"first": first, "ms": latency * 1e3, "peak": peak, "inputs": list(feed)}
+    if name in DECODERS and runtime == "lowwater":
+        figures["resizing"] = seconds_to_resize(session, feed, outputs)
+    print(json.dumps(figures))
 
 
 def compare(name, path, threads, seconds, folder):
@@ -139,6 +164,8 @@ def compare(name, path, threads, seconds, folder):
         f"{ours[key]:.{digits}f} and {peers[key]:.{digits}f} {unit} ({ours[key] / peers[key]:.2f})"
         for key, digits, unit in figures
     ]
+    if "resizing" in ours:
+        cells.append(f"{ours['resizing'] * 1e6:.0f} µs for a new length")
     largest = np.abs(expected).max()
     print(f"{name}, {threads}: {'; '.join(cells)}; off by {error:.1e} in {largest:.2g}", flush=True)
     return ours["inputs"]
@@ -156,7 +183,9 @@ def command(name, path, inputs, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*NAMES, "unet_4096"])
+    parser.add_argument(
+        "models", nargs="*", default=[*dict.fromkeys([*NAMES, *DECODERS, *LENGTHS])]
+    )
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=1, help="to repeat each model for")
     parser.add_argument("--no-command", action="store_true")
@@ -165,7 +194,7 @@ def main():
     if arguments.child:
         return measure(*arguments.child)
     for name in arguments.models:
-        path = path_of(name.removesuffix("_4096"))
+        path = path_of(name if name in NAMES else name.rpartition("_")[0])
         with tempfile.TemporaryDirectory() as folder:
             for threads in arguments.threads:
                 inputs = compare(name, path, threads, arguments.seconds, Path(folder))

@@ -109,6 +109,44 @@ def test_spelled_out_functions_are_fused(save):
     assert kinds(agree(path, {"x": noise(2, 7, 1100)})) == ["LayerNormalization", "MatMul"]
 
 
+def test_a_spelled_out_root_normalisation_and_tanh_gelu_are_fused(save):
+    text = """(float[2, 7, 70] x) => (float y)
+        <float two = {2}, float three = {3}, float tiny = {1e-5}, float one = {1},
+         float half = {0.5}, float bend = {0.044715}, float slope = {0.7978846},
+         int64[1] last = {-1}> {
+        p = Pow(x, two) v = ReduceMean(p, last) e = Add(v, tiny) s = Sqrt(e) i = Div(one, s)
+        n = Mul(x, i) a = Mul(scale, n) h = Mul(a, half) c = Pow(a, three) b = Mul(c, bend)
+        d = Add(a, b) f = Mul(d, slope) t = Tanh(f) g = Add(t, one) y = Mul(h, g)
+    }"""
+    session = agree(save(text, scale=(70,)), {"x": noise(2, 7, 70)})
+    assert kinds(session) == ["RMSNormalization", "Gelu"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_convolutions_in_squares(save, seed):
+    rng = np.random.default_rng(seed)
+    channels, columns = (int(rng.choice([16, 24, 48, 80, 144])) for _ in range(2))
+    shape, pads = (
+        [1 + seed % 2, channels, *rng.integers(6, 30, 2).tolist()],
+        rng.integers(3, size=4),
+    )
+    text = f"""(float{shape} x) => (float y) {{
+        a = Conv<pads = {pads.tolist()}>(x, w, b) r = Relu(a)
+        c = Conv<pads = [1, 1, 1, 1]>(r, k) s = Add(c, r) y = {["Tanh", "Relu"][seed % 2]}(s)
+    }}"""
+    shapes = {"w": (columns, channels, 3, 3), "k": (columns, columns, 3, 3), "b": (columns,)}
+    agree(save(text, **shapes), {"x": noise(*shape)})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_transposes(save, seed):
+    rng = np.random.default_rng(seed)
+    shape, order = rng.choice([1, 3, 16, 37], 4).tolist(), rng.permutation(4).tolist()
+    path = save(f"(float{shape} x) => (float y) {{ y = Transpose<perm = {order}>(x) }}")
+    [found] = lowwater.Session(path, threads=3).run(None, {"x": noise(*shape)})
+    np.testing.assert_array_equal(found, noise(*shape).transpose(order), strict=True)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_are_safe_in_a_reused_arena(save, seed):
     rng, lines = np.random.default_rng(seed), ["t0 = Identity(x)"]
@@ -338,7 +376,7 @@ def test_without_onnx_runtime_only_its_operators_are_refused(save, tmp_path, mon
     np.save(tmp_path / "x.npy", noise(2))
     flags = ["--input", f"x={tmp_path / 'x.npy'}", "-o", tmp_path / "out"]
     command("run", save("(float[2] x) => (float y) { y = Relu(x) }"), *flags)
-    path = save("(float[2] x) => (float y) { y = Elu<alpha = 2.0>(x) }")
+    path = save("(float[2] x) => (float y) { y = Celu<alpha = 2.0>(x) }")
     error = command("run", path, *flags, status=2)["error"]
     assert "alpha=2.0" in error and "absent.so" in error
 

@@ -18,10 +18,10 @@ def test_providers():
     model = encode(DOUBLE)
     for providers in ([CPU], [(CPU, {"arena_extend_strategy": "kSameAsRequested"})], []):
         assert lowwater.Session(model, None, providers).get_providers() == [CPU]
-    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
-        lowwater.Session(model, providers=["CUDAExecutionProvider", CPU])
+    for providers in (["CUDAExecutionProvider", CPU], ["CUDAExecutionProvider"]):
+        with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+            lowwater.Session(model, providers=providers)
     for options, fault in [
-        ({"providers": ["CUDAExecutionProvider"]}, "CUDAExecutionProvider"),
         ({"providers": CPU}, "must be a list"),
         ({"providers": [3]}, "a provider is a name"),
         ({"providers": [CPU], "provider_options": [{"odd": 1}]}, "'odd'"),
@@ -30,6 +30,64 @@ def test_providers():
     ]:
         with pytest.raises((TypeError, ValueError), match=fault):
             lowwater.Session(model, **options)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_calls_that_libraries_make():
+    providers = onnxruntime.get_available_providers()
+    session = lowwater.Session(
+        path_or_bytes=encode(DOUBLE), providers=providers, disabled_optimizers=["GeluFusion"]
+    )
+    session.disable_fallback()
+    session.set_providers([CPU])
+    assert session.get_provider_options() == {CPU: {}}
+    assert session.get_session_options().intra_op_num_threads == 0
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(np.float32([1, 2]))}
+    assert session.run_with_ort_values(None, feed)[0].numpy().tolist() == [2, 4]
+
+
+def test_config_entries_are_obeyed_or_warned_of(tmp_path):
+    path, options = tmp_path / "m.onnx", onnxruntime.SessionOptions()
+    onnx.save(build(PRODUCT, w=noise(64, 64)), path, save_as_external_data=True, location="w.bin")
+    folder = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(folder, str(tmp_path))
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    with pytest.warns(UserWarning, match="set_denormal_as_zero"):
+        session = lowwater.Session(path.read_bytes(), options, budget="1MiB")
+    [y] = session.run(None, {"x": np.eye(64, dtype=np.float32)})
+    np.testing.assert_array_equal(y, noise(64, 64))
+
+
+def test_a_model_in_onnx_runtimes_own_format(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.ort"), 4
+    onnxruntime.InferenceSession(encode(DOUBLE), options)
+    assert lowwater.Session(tmp_path / "m.ort").run(None, {"x": [1, 2]})[0].tolist() == [2, 4]
+    with pytest.raises(ValueError, match="ONNX Runtime's own format"):
+        lowwater.Session(tmp_path / "m.ort", budget="1MiB")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = com.microsoft.FusedMatMul<alpha = 0.5, transB = 1>(x, x)",
+        "y = com.microsoft.FusedMatMul<transA = 1>(x, x)",
+        'f = Flatten<axis = 2>(x) y = com.microsoft.FusedGemm<activation = "LeakyRelu",'
+        " activation_alpha = 0.3, transB = 1>(f, m, w)",
+        't = Transpose<perm = [0, 2, 1]>(x) y = com.microsoft.FusedConv<activation = "Clip",'
+        " activation_params = [-1.0, 2.0], pads = [1, 1]>(t, k, w, t)",
+        "a, , , b = com.microsoft.SkipLayerNormalization(x, x, w, v, w) y = Mul(a, b)",
+        "a, , , b = com.microsoft.SkipSimplifiedLayerNormalization(x, x, w, v) y = Mul(a, b)",
+        "y = SimplifiedLayerNormalization<epsilon = 0.1>(x, w)",
+        "a = com.microsoft.BiasGelu(x, w) b = com.microsoft.FastGelu(a, v)"
+        " c = com.microsoft.QuickGelu(b) y = com.microsoft.Gelu(c)",
+    ],
+)
+def test_what_onnx_runtimes_optimiser_writes_runs_natively(nodes):
+    weights = {"w": noise(8), "v": noise(8) + 1, "m": noise(8, 8), "k": noise(8, 8, 3)}
+    model = encode(f"(float[1, n, 8] x) => (float y) {{ {nodes} }}", **weights)
+    session = agree(model, *({"x": noise(1, n, 8)} for n in (3, 5, 1)))
+    assert session.footprint.onnxruntime_bytes is None
 
 
 def test_session_options_set_the_threads():
@@ -193,11 +251,9 @@ def test_a_failed_plan_or_fallback_leaves_the_session_usable(executor):
 @pytest.mark.parametrize(
     "nodes",
     [
-        "t = com.microsoft.FusedMatMul<alpha = 0.5, transB = 1>(x, x)",
-        "t = com.microsoft.SkipLayerNormalization(x, x, w, w)",
-        "a, , , b = com.microsoft.SkipLayerNormalization(x, x, w, w) t = Add(a, b)",
-        "a = com.microsoft.BiasGelu(x, w) b = com.microsoft.FastGelu(a) c = Shape(b)"
-        " t = Reshape(x, c)",
+        "t = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x)",
+        "a, b = com.microsoft.SkipLayerNormalization(x, x, w, w) t = Identity(a)",
+        "a = com.microsoft.Trilu(x) c = Shape(a) t = Reshape(x, c)",
         "q = QuantizeLinear(x, s, z) a = com.microsoft.QLinearAdd(q, s, z, q, s, z, s, z)"
         " t = DequantizeLinear(a, s, z)",
     ],

@@ -73,6 +73,40 @@ def test_integer_products_are_exact(rows, depth, columns, kind):
     assert kinds(session) == ["MatMulInteger"]
 
 
+@pytest.mark.parametrize("zero", [0, 30, 128, 255])
+@pytest.mark.parametrize(("rows", "share"), [(13, 0), (77, 0.01), (200, 0.02), (50, 0.3)])
+def test_products_of_bytes_near_their_zero_are_exact(zero, rows, share):
+    rng, depth = np.random.default_rng(rows), 130 + rows
+    near = np.clip(zero + rng.integers(-64, 65, (rows, depth)), 0, 255)
+    x = np.where(rng.random(near.shape) < share, rng.choice([0, 255], near.shape), near)
+    # These would saturate a sum of two products.
+    w = rng.choice(np.int8([-128, 127, 5]), (depth, 150))
+    text = f"(uint8{list(x.shape)} x) => (int32 y) {{ y = MatMulInteger(x, w, z) }}"
+    session = lowwater.Session(encode(text, w=w, z=np.uint8(zero)), threads=1)
+    np.testing.assert_array_equal(session.run(None, {"x": np.uint8(x)})[0], (x - zero) @ w)
+
+
+@pytest.mark.parametrize("trained", ["bfloat16", "float16"])
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_float32_weights_that_fit_16_bits_are_held_in_those(trained, is_spoilt):
+    w = noise(603, 300)
+    w = (
+        w.astype(np.float16).astype("f")
+        if trained == "float16"
+        else (w.view("i") & -65536).view("f")
+    )
+    w[-1, -1] = 0.1 if is_spoilt else 0.5
+    text = """(int64[n] at) => (float e, float y) {
+        e = Gather(w, at) t = Transpose(w) y = MatMul(e, t)
+    }"""
+    session = lowwater.Session(encode(text, w=w), threads=2)
+    for at in ([602], [0, 17, 595, 602], range(40)):
+        rows, y = session.run(None, {"at": list(at)})
+        np.testing.assert_array_equal(rows, w[at])
+        np.testing.assert_allclose(y, w[at].astype(float) @ w.T, 1e-5, 1e-4)
+    assert session.footprint.weight_bytes == w.nbytes // (1 if is_spoilt else 2)
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
@@ -127,7 +161,7 @@ def test_a_published_int8_transformer_runs_natively():
 
 
 @pytest.mark.parametrize(
-    ("depth", "columns", "block"), [(64, 16, 32), (1000, 83, 16), (40, 3, 128)]
+    ("depth", "columns", "block"), [(64, 16, 32), (96, 320, 32), (1000, 83, 16), (40, 3, 128)]
 )
 @pytest.mark.parametrize("zeros", ["", ", z"])
 def test_four_bit_weights(depth, columns, block, zeros):

@@ -161,6 +161,21 @@ def test_random_graphs_are_safe_as_their_sizes_change(seed):
     agree(encode(text, w=noise(16, 16) / 4), *feeds, atol=1e-4, executor="dataflow")
 
 
+def test_layers_that_only_look_alike_keep_their_own_sizes_and_weights():
+    def layer(n):
+        return f"""c{n} = Concat<axis = 0>(x, k{n}) n{n} = Shape<end = 1>(c{n})
+            g{n} = Gather(table{n}, n{n}) m{n} = Mul(c{n}, g{n}) p{n} = Pad(m{n}, pads{n})
+            y{n} = LeakyRelu<alpha = {0.1 + n // 2}>(p{n})"""
+
+    text = f"""(float[n, 4] x, float[a, 4] k0, float[b, 4] k1, float[c, 4] k2)
+        => (float y0, float y1, float y2) {{ {" ".join(map(layer, range(3)))} }}"""
+    weights = {f"table{n}": noise(40) + n for n in range(3)}
+    weights |= {f"pads{n}": np.int64([n % 2, 0, 1 - n % 2, 0]) for n in range(3)}
+    lengths = [(2, 2, 2), (3, 3, 3), (4, 4, 4), (4, 5, 4), (6, 5, 5), (3, 3, 3), (3, 3, 9)]
+    feeds = [{f"k{n}": noise(size, 4) for n, size in enumerate(sizes)} for sizes in lengths]
+    agree(encode(text, **weights), *({"x": noise(2, 4), **feed} for feed in feeds))
+
+
 def test_a_new_length_costs_far_less_than_a_plan():
     session, times = lowwater.Session(decoder(30), threads=1), []
     for feed in [decoder_feed(30, 1, 1, old) for old in range(20, 50)]:
@@ -207,7 +222,7 @@ print(resident("VmHWM:") - before)
     ("nodes", "budget", "most", "blamed"),
     [
         ("y = Neg(x)", "1MiB", 32, ""),
-        ("t = Softsign(x) u = Elu(t) v = Add(t, u) y = Softsign(v)", "80MiB", 112, ""),
+        ("t = Softsign(x) u = Selu(t) v = Add(t, u) y = Softsign(v)", "80MiB", 112, ""),
         ("t = Sinh(x) y = Cosh(t)", "4MiB", 4, "Sinh_0"),
         ("t = NonZero(x) u = Cast<to = 1>(t) y = ReduceSum(u)", "4MiB", 4, "NonZero_0"),
     ],

@@ -1,4 +1,4 @@
-"""Regions of a convolutional network that run in tiles, to meet a budget."""
+"""Regions of a network that run in tiles, to meet a budget."""
 
 import numpy as np
 import onnx
@@ -80,6 +80,39 @@ def test_random_windows_give_the_same_results_in_tiles(seed):
     }}"""
     model = encode(text, **weights(thin=(2, 24, 1, 1), **shapes))
     assert "Tiled" in kinds(check(model, {"x": noise(1, 2, 150, 131)}, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes"),
+    [
+        (
+            (1, 2, 90, 77),
+            f'p = Pad<mode = "reflect">(x, pads) a = Conv(p, wide) e = Elu(a) c = Conv<{SAME}>(e, k)'
+            " d = DepthToSpace<blocksize = 2>(c) y = Conv(d, thin)",
+        ),
+        (
+            (1, 2, 9000),
+            "a = Conv<strides = [2]>(x, long) r = Relu(a) y = Conv<pads = [3, 1]>(r, short)",
+        ),
+        (
+            (1, 2, 60, 50),
+            "a = Conv(x, wide) t = Transpose<perm = [0, 2, 3, 1]>(a) n = LayerNormalization(t, row)"
+            " m = MatMul(n, square) s = Add(m, t) y = MatMul(s, narrow)",
+        ),
+        (
+            (24, 40, 2),
+            "q = MatMul(x, lift) t = Transpose<perm = [0, 2, 1]>(q) s = MatMul(q, t) p = Softmax(s)"
+            " a = MatMul(p, q) r = Add(a, q) y = MatMul(r, narrow)",
+        ),
+    ],
+)
+def test_sound_batches_rows_and_mirrored_borders_are_cut_too(shape, nodes):
+    shapes = {"wide": (32, 2, 5, 5), "k": (32, 32, 3, 3), "thin": (1, 8, 1, 1), "row": (32,)}
+    shapes |= {"long": (32, 2, 5), "short": (1, 32, 5), "lift": (2, 32)}
+    shapes |= {"square": (32, 32), "narrow": (32, 2)}
+    text = f"(float{list(shape)} x) => (float y) {{ {nodes} }}"
+    model = encode(text, pads=np.int64([0, 0, 2, 2] * 2), **weights(**shapes))
+    assert "Tiled" in kinds(check(model, {"x": noise(*shape)}, 0.2))
 
 
 def test_one_budget_serves_any_size_or_names_one_that_does():

@@ -210,3 +210,25 @@ fn the_search_trades_work_for_bytes_with_sound_regions() {
     }
     assert!(tiled > 30, "{tiled}");
 }
+
+#[test]
+fn an_enlarged_tile_is_refused_without_its_halo() {
+    let mut rule = Rule::new(vec![BY_POSITION], [true; 4]);
+    (rule.factors[1], rule.windows[1]) = (3, Window { reach: 3, stride: 1, before: 1 });
+    let ops = vec![Op { reads: vec![0], writes: vec![1], rule: Some(rule), ..Op::default() }];
+    let tensors = [10, 30].map(|height| Tensor::new([1, height, 1, 1], 1)).into();
+    let mut network = Network { tensors, ops, ..Network::default() };
+    let grid = [vec![1], vec![10; 3], vec![1], vec![1]];
+    let region = Region { ops: 0..1, grid, halo: Halo::Recomputed, edges: Edges::Cropped };
+    let scripts = |network: &Network| {
+        Vec::from_iter(
+            region.tiles().into_iter().map(|it| (Script::tile(network, &region, it), it)),
+        )
+    };
+    let (right, sound) = (scripts(&network), network.clone());
+    network.ops[0].rule.as_mut().unwrap().windows[1] = Window::POINT;
+    for ((right, tile), (short, _)) in right.into_iter().zip(scripts(&network)) {
+        assert_eq!(right.unwrap().check_tile(&sound, 0..1, tile), Ok(()));
+        assert!(short.unwrap().check_tile(&sound, 0..1, tile).is_err());
+    }
+}

@@ -57,7 +57,8 @@ type Sources = [[*const f32; TALL]; BLOCK_RUNS];
 /// One pass over one panel of some rows of the output.
 pub(super) struct Block<'a> {
     pub window: &'a Window,
-    /// One for each of `rows`, or none where each reads the input's row of the same number.
+    /// One for each of `rows`, or none where each reads the input's row of the same number. There is
+    /// then at most one run.
     pub places: &'a [Place],
     pub rows: Range<usize>,
     pub runs: &'a [Run],
@@ -101,10 +102,12 @@ impl Block<'_> {
         let (mut top, mut all) = (self.rows.start, None);
         let mut only = [[ZEROS.as_ptr(); TALL]];
         while top < self.rows.end {
-            let (runs, sources) = if let ([], [run]) = (self.places, self.runs) {
-                for row in 0..TALL {
-                    let first = (top + row).min(self.rows.end - 1) * self.input_stride + run.offset;
-                    only[0][row] = self.input[first..][..run.length].as_ptr();
+            let (runs, sources) = if self.places.is_empty() {
+                for (run, sources) in self.runs.iter().zip(&mut only) {
+                    for row in 0..TALL {
+                        let first = (top + row).min(self.rows.end - 1) * self.input_stride;
+                        sources[row] = self.input[first + run.offset..][..run.length].as_ptr();
+                    }
                 }
                 (self.runs, &only[..])
             } else {
