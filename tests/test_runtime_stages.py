@@ -185,6 +185,18 @@ def test_a_new_length_costs_far_less_than_a_plan():
     assert np.median(times) < times[0] / 4
 
 
+def test_only_outputs_that_were_dropped_are_used_again():
+    session = lowwater.Session(encode("(float[n] x) => (float y) { y = Neg(x) }"))
+    kept, addresses = [], set()
+    for length in range(50_000, 50_012):
+        [y] = session.run(None, {"x": np.full(length, length, "f")})
+        addresses.add(y.ctypes.data)
+        assert y.shape == (length,) and (y == -length).all()
+        kept += [(y[5:], length)] * (length % 4 == 0)
+    assert all((view == -length).all() for view, length in kept)
+    assert len(addresses) <= 5
+
+
 def test_outputs_are_the_callers_own_and_inputs_are_left_alone():
     text = """(float[n] x) => (float y, float same, float view, float w) {
         same = Identity(x) r = Relu(x) y = Neg(r) view = Identity(y)

@@ -4,6 +4,7 @@ use lowwater_kernels::Workers;
 use memmap2::MmapMut;
 
 use crate::backend::Backends;
+use crate::buffer::Recycler;
 use crate::memory::reserve;
 use crate::native::Native;
 use crate::onnxruntime::OnnxRuntime;
@@ -17,6 +18,7 @@ const MAX_THREADS: usize = 1024;
 pub(crate) struct Machine {
     pub weights: Weights,
     pub arena: MmapMut,
+    pub recycler: Recycler,
     pub workers: Workers,
     pub fallback: OnnxRuntime,
 }
@@ -32,7 +34,8 @@ impl Machine {
     pub fn new(settings: &Settings) -> Result<Self, RuntimeError> {
         let workers = start_threads(settings.thread_count())?;
         let fallback = OnnxRuntime::new(settings.onnxruntime.clone(), workers.count());
-        Ok(Self { weights: Weights::default(), arena: reserve(0, "the arena")?, workers, fallback })
+        let (weights, recycler) = Default::default();
+        Ok(Self { weights, arena: reserve(0, "the arena")?, recycler, workers, fallback })
     }
 
     pub fn means<'a>(&'a mut self, settings: &Settings<'a>) -> Means<'a> {

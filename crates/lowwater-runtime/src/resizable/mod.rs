@@ -181,6 +181,7 @@ impl Resizable {
         let inputs: Vec<_> = self.order(&typed)?.into_iter().map(|at| inputs[at]).collect();
         inputs.iter().try_for_each(Input::check)?;
         self.machine.revive_threads()?;
+        self.machine.recycler.begin_run();
         let types: Vec<_> = inputs.iter().map(|input| input.ty).collect();
         let (mut decisions, mut next) = (Vec::<Decision>::new(), 0);
         while let Some(Route { trace, stages }) = self.routes.get_mut(next) {

@@ -168,8 +168,17 @@ impl<'a> Run<'a> {
         self.machine.fit_arena(arena_bytes, most)?;
 
         let inputs: Vec<_> = own.inputs.iter().map(|&id| self.held[&origins[id]].clone()).collect();
-        let reserve = |&id: &ValueId| Buffer::zeroed(own.values[id].ty.bytes(), budget.is_some());
+        // Under a budget, all that the caller drops goes back to the system.
+        let recycled = own.outputs.iter().filter(|it| budget.is_none() && stage.foreseen.contains(&origins[it.1]));
+        let recycled: Vec<_> = recycled.map(|&(_, id)| program.lowered.owner(id)).collect();
+        let reserve = |id: &ValueId| match own.values[*id].ty.bytes() {
+            bytes if recycled.contains(id) => self.machine.recycler.take(bytes),
+            bytes => Buffer::zeroed(bytes, budget.is_some()),
+        };
         let mut results = program.results.iter().map(reserve).collect::<Result<Vec<_>, _>>()?;
+        if !recycled.is_empty() {
+            self.machine.recycler.release();
+        }
         let mut blocks = vec![Block::writable(&mut self.machine.arena)];
         blocks.extend(inputs.iter().map(|held| Block::readable(held)));
         blocks.extend(results.iter_mut().map(|buffer| Block::writable(buffer)));
@@ -241,6 +250,7 @@ impl<'a> Run<'a> {
         usage: &mut Usage,
     ) -> Result<Vec<OwnedOutput>, RuntimeError> {
         *usage = self.usage;
+        self.machine.recycler.release();
         let held: Vec<_> = model.outputs.iter().map(|(_, id)| self.held.get(id).cloned()).collect();
         self.held.clear();
         let output = |(&(_, id), held): (&(String, ValueId), Option<Held>)| {
