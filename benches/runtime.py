@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.random import default_rng
 from onnx_zoo import NAMES, path_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -48,7 +49,7 @@ def peak_mib(*command):
 
 
 def first_feed(name, ports):
-    rng, length = np.random.default_rng(0), (LENGTHS | DECODERS).get(name, 128)
+    rng, length = default_rng(0), (LENGTHS | DECODERS).get(name, 128)
     given = {
         # Without noise, so that two runtimes can agree.
         "scales": np.float32([0, 1, 0]),

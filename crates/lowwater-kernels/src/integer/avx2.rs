@@ -118,7 +118,7 @@ impl Loops for Avx2 {
                 floats[half] = _mm256_mul_ps(_mm256_cvtepi32_ps(sums[half]), factors[half]);
             }
             match finish {
-                Finish::Sums => put(sums, target),
+                Finish::Sums => put([sums[0], sums[1]], target),
                 Finish::Floats(_) => {
                     let shifted =
                         [_mm256_add_ps(floats[0], shifts[0]), _mm256_add_ps(floats[1], shifts[1])];

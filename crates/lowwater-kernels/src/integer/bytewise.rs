@@ -76,7 +76,7 @@ impl Bytewise {
         let (length, total) = (rows.depth / QUAD, rows.count * rows.depth / QUAD);
         let base = (zero as i16 - SPAN / 2).clamp(0, 255 - SPAN) - zero as i16;
         (self.is_filled, self.count, self.length, self.base) = (false, rows.count, length, base);
-        if rows.count < 2 * TALL || rows.depth < 128 || panels < 8 {
+        if rows.count < 2 * TALL || rows.depth < 64 || panels < 4 {
             return;
         }
         let order: [u8; 32] = std::array::from_fn(|at| (at % 16 / 4 * 4 + PLACES[at % 4]) as u8);

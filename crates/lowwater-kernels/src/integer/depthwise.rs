@@ -37,9 +37,14 @@ pub(super) fn run(
             for (strip, first) in strips.iter_mut().zip((first..).step_by(WIDTH)) {
                 strip.ready(product, terms, first);
             }
+            let (strips, top) = ((first, &*strips), piece * pixels);
             loops.enter(
                 #[inline(always)]
-                || slide(loops, product, terms, (first, strips), piece * pixels, output),
+                || match window.taps() {
+                    // The usual window gets loops that are unrolled.
+                    9 => slide(loops, product, terms, strips, [top, 9], output),
+                    taps => slide(loops, product, terms, strips, [top, taps], output),
+                },
             );
         }
     });
@@ -61,18 +66,19 @@ impl Strip {
     }
 }
 
-/// Computes the channels of `strips`, which start at `first`, for the pixels from `top` on.
+/// Computes the channels of `strips`, which start at `first`, for the pixels from `top` on. The
+/// window has `count` taps.
 #[inline(always)]
 fn slide<L: Loops>(
     loops: L,
     product: &IntegerProduct,
     terms: &Terms,
     (first, strips): (usize, &[Strip]),
-    top: usize,
+    [top, count]: [usize; 2],
     output: &mut [u8],
 ) {
     let (window, channels, bytes) = (&product.window, product.groups, terms.output_width());
-    let (Terms { input, grid, finish, .. }, count) = (*terms, window.taps());
+    let Terms { input, grid, finish, .. } = *terms;
     let [_, tall, wide] = window.axes.map(|axis| axis.kernel);
     let (mut places, mut offsets) = ([[0; 3]; MAX_TAPS], [0; MAX_TAPS]);
     for tap in 0..count {
@@ -86,14 +92,29 @@ fn slide<L: Loops>(
     let pixels = window.pixels(top..top + output.len() / (channels * bytes));
     for (at, output) in pixels.zip(output.chunks_exact_mut(channels * bytes)) {
         let corners = window.source(at, [0; 3]).zip(window.source(at, places[count - 1]));
+        let targets = output[first * bytes..].chunks_mut(WIDTH * bytes);
+        let start = corners.map(|(corner, _)| corner * channels + first);
+        let reach = offsets[count - 1] * channels + strips.len() * WIDTH;
+        if let Some(covered) = start.and_then(|start| input.get(start..start + reach)) {
+            for (index, (strip, target)) in strips.iter().zip(targets).enumerate() {
+                let mut sums = L::Row::zeroed();
+                for pair in 0..count.div_ceil(2) {
+                    let under = |tap: usize| {
+                        let at = offsets[tap.min(count - 1)] * channels + index * WIDTH;
+                        // SAFETY: no tap lies past the last, whose every strip is covered.
+                        unsafe { *covered.as_ptr().add(at).cast() }
+                    };
+                    let both = [under(2 * pair), under(2 * pair + 1)];
+                    sums = loops.weigh(sums, both, grid.flip, &strip.weights[pair]);
+                }
+                loops.store(sums, None, &strip.columns, finish, target);
+            }
+            continue;
+        }
         for tap in 0..count {
-            let pixel = match corners {
-                Some((corner, _)) => Some(corner + offsets[tap]),
-                None => window.source(at, places[tap]),
-            };
+            let pixel = window.source(at, places[tap]);
             taps[tap] = pixel.map_or(&padding[..], |pixel| &input[pixel * channels + first..]);
         }
-        let targets = output[first * bytes..].chunks_mut(WIDTH * bytes);
         for (index, (strip, target)) in strips.iter().zip(targets).enumerate() {
             let mut sums = L::Row::zeroed();
             for (&[a, b], weights) in
