@@ -91,9 +91,9 @@ def seconds_to_resize(session, feed, outputs):
     for _ in range(16):
         feed = next_token(feed, outputs)
         for _ in range(2):
-            del outputs
+            outputs.clear()
             started = time.perf_counter()
-            outputs = session.run(None, feed)
+            outputs += session.run(None, feed)
             elapsed = time.perf_counter() - started
             outside.append(elapsed - sum(step.seconds for step in session.profile()))
     return np.median(outside[::2]) - np.median(outside[1::2])

@@ -22,7 +22,7 @@ CLAIMED = """
     Trilu Unsqueeze Where Xor ArgMax ArgMin Atan ConvTranspose CumSum DepthToSpace GatherElements
     GatherND GlobalMaxPool GroupNormalization InstanceNormalization Range ReduceL1 ReduceL2
     ReduceLogSum ReduceMax ReduceMin ReduceProd ReduceSumSquare Resize RMSNormalization Round
-    ScatterElements ScatterND Softplus SpaceToDepth TopK Elu Sign
+    ScatterElements ScatterND Softplus SpaceToDepth TopK Elu Mish Sign
 """
 # These read their inputs after the first, or all of them, while loading.
 NEED_CONSTANTS = """

@@ -87,8 +87,8 @@ def test_random_windows_give_the_same_results_in_tiles(seed):
     [
         (
             (1, 2, 90, 77),
-            f'p = Pad<mode = "reflect">(x, pads) a = Conv(p, wide) e = Elu(a) c = Conv<{SAME}>(e, k)'
-            " d = DepthToSpace<blocksize = 2>(c) y = Conv(d, thin)",
+            f'p = Pad<mode = "reflect">(x, pads) a = Conv(p, wide) e = Elu(a)'
+            f" c = Conv<{SAME}>(e, k) d = DepthToSpace<blocksize = 2>(c) y = Conv(d, thin)",
         ),
         (
             (1, 2, 9000),

@@ -1,10 +1,15 @@
 //! Windows under which channels do not mix: depthwise convolution and pooling.
 #![expect(clippy::needless_range_loop, reason = "indexed loops over arrays unroll into registers")]
 
+use std::ops::Range;
+
 use rten_simd::ops::{BitOps, FloatOps, NumOps};
 use rten_simd::{Isa, SimdOp, SimdUnaryOp};
 
-use crate::{Activation, Factors, Window, Workers};
+use crate::{Activation, Axis, Factors, Window, Workers};
+
+/// Pixels of a row that share each load of the weights.
+const SPAN: usize = 16;
 
 /// How the pixels under a window become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,25 +71,73 @@ impl SimdOp for Row<'_> {
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
         let (lanes, channels) = (isa.f32().len(), self.kernel.channels);
-        let mut first = 0;
+        let (mut first, inner) = (0, self.inner(isa));
         while first < channels {
             first += match (channels - first) / lanes {
-                0 => self.strip::<I, 1, true>(isa, first),
-                1 => self.strip::<I, 1, false>(isa, first),
-                2..6 => self.strip::<I, 2, false>(isa, first),
-                _ => self.strip::<I, 6, false>(isa, first),
+                0 => self.strip::<I, 1, true>(isa, first, 0..0),
+                1 => self.strip::<I, 1, false>(isa, first, inner.clone()),
+                2..6 => self.strip::<I, 2, false>(isa, first, inner.clone()),
+                _ => self.strip::<I, 6, false>(isa, first, inner.clone()),
             };
         }
     }
 }
 
 impl Row<'_> {
-    /// Computes some channels, from `first`, of each pixel. Returns how many.
+    /// Where a 3 × 3 convolution lies wholly in the image, computes every whole vector of channels
+    /// with its weights in registers. Returns those pixels.
+    #[inline(always)]
+    fn inner<I: Isa>(&mut self, isa: I) -> Range<usize> {
+        let &Channelwise { window, channels, combine, activation } = self.kernel;
+        let (Factors { input, weights, bias, .. }, [image, _, y, _]) = (self.factors, self.at);
+        let (ops, [depth, height, width]) = (isa.f32(), window.axes);
+        let is_square = depth == Axis::pointwise(1) && [height.kernel, width.kernel] == [3; 2];
+        let is_whole = |x: &usize| width.taps_inside(*x).len() == 3;
+        let (Some(start), Some(last)) =
+            ((0..width.output).find(is_whole), (0..width.output).rfind(is_whole))
+        else {
+            return 0..0;
+        };
+        if combine != Combine::Weighted || !is_square || height.taps_inside(y).len() < 3 {
+            return 0..0;
+        }
+        let (clamp, across) = (activation.split().0, width.dilation * channels);
+        let down = height.dilation * width.input * channels;
+        // A few pixels at a time, so that their inputs stay in the first-level cache.
+        for left in (start..=last).step_by(SPAN) {
+            let corner =
+                (image * height.input + height.source(y, 0)) * width.input + width.source(left, 0);
+            for first in (0..channels / ops.len()).map(|vector| vector * ops.len()) {
+                let mut taps = [ops.zero(); 9];
+                for tap in 0..9 {
+                    taps[tap] = ops.load(&weights[tap * channels + first..]);
+                }
+                let bias =
+                    if let Some(bias) = bias { ops.load(&bias[first..]) } else { ops.zero() };
+                let mut source = input.as_ptr().wrapping_add(corner * channels + first);
+                for x in left..(left + SPAN).min(last + 1) {
+                    let mut sum = bias;
+                    for tap in 0..9 {
+                        // SAFETY: the window is in the image, whose length `run` checked.
+                        let value =
+                            unsafe { ops.load_ptr(source.add(tap / 3 * down + tap % 3 * across)) };
+                        sum = ops.mul_add(value, taps[tap], sum);
+                    }
+                    ops.store(clamp.eval(isa, sum), &mut self.output[x * channels + first..]);
+                    source = source.wrapping_add(width.stride * channels);
+                }
+            }
+        }
+        start..last + 1
+    }
+
+    /// Computes some channels, from `first`, of each pixel that is not `done`. Returns how many.
     #[inline(always)]
     fn strip<I: Isa, const VECTORS: usize, const IS_PARTIAL: bool>(
         &mut self,
         isa: I,
         first: usize,
+        done: Range<usize>,
     ) -> usize {
         let ops = isa.f32();
         let &Channelwise { window, channels, combine, activation } = self.kernel;
@@ -108,7 +161,7 @@ impl Row<'_> {
         }
         let (clamp, planes, rows) =
             (activation.split().0, depth.taps_inside(z), height.taps_inside(y));
-        for x in 0..width.output {
+        for x in (0..done.start).chain(done.end..width.output) {
             let (mut results, columns) = (start, width.taps_inside(x));
             for plane in planes.clone() {
                 let top = (image * depth.input + depth.source(z, plane)) * height.input;

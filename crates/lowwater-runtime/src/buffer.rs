@@ -87,7 +87,9 @@ impl Recycler {
         }
         let suits = |words: &Vec<u128>| (len..=len + len / 4).contains(&size_of_val(&words[..]));
         let mut buffer = match self.spare.iter().position(suits) {
-            Some(at) => Buffer { block: Block::Heap(self.spare.swap_remove(at)), len, bin: Weak::new() },
+            Some(at) => {
+                Buffer { block: Block::Heap(self.spare.swap_remove(at)), len, bin: Weak::new() }
+            }
             None => Buffer::zeroed(len + len / 8, false)?,
         };
         (buffer.len, buffer.bin) = (len, Arc::downgrade(&self.bins[1]));

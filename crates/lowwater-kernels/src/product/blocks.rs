@@ -1,5 +1,4 @@
 //! Weights of 4 bits.
-#![expect(clippy::needless_range_loop, reason = "indexed loops over arrays unroll into registers")]
 
 use std::ops::Range;
 

@@ -79,7 +79,23 @@ impl Product {
             let (top, part) = (task / across * height, task % across);
             let squares = top..squares.min(top + height);
             let panels = panels * part / across..panels * (part + 1) / across;
-            Task { product: self, factors, output, phase, counts, squares, panels }.dispatch();
+            // Here, the stack has these once and not for each set of instructions.
+            let mut staged = MaybeUninit::<Aligned<STAGED>>::uninit();
+            let mut weights =
+                MaybeUninit::<Aligned<{ POINTS * point_stride(DEPTH, STRIP) }>>::uninit();
+            let (staged, weights) = (staged.as_mut_ptr().cast(), weights.as_mut_ptr().cast());
+            Task {
+                product: self,
+                factors,
+                output,
+                phase,
+                counts,
+                squares,
+                panels,
+                staged,
+                weights,
+            }
+            .dispatch();
         });
     }
 }
@@ -93,6 +109,10 @@ struct Task<'a> {
     counts: [usize; 2],
     squares: Range<usize>,
     panels: Range<usize>,
+    /// Room for the input, as `[tile, point, vector of channels, square, lane]`.
+    staged: *mut f32,
+    /// Room for a strip of the weights, as `[point, channel, column]`.
+    weights: *mut f32,
 }
 
 /// The first output pixel of a square, which may lie before the image: its image, row and column.
@@ -104,8 +124,6 @@ struct Pass<'a> {
     panel: Panel,
     column: usize,
     corners: &'a [Corner],
-    /// `[tile, point, vector of channels, square, lane]`.
-    staged: *const f32,
 }
 
 impl SimdOp for Task<'_> {
@@ -121,17 +139,15 @@ impl SimdOp for Task<'_> {
             *corner = [row / down, y.wrapping_sub(top), x.wrapping_sub(left)];
         }
         let corners = &corners[..self.squares.len()];
-        let mut staged = MaybeUninit::<Aligned<STAGED>>::uninit();
-        let staged = staged.as_mut_ptr().cast::<f32>();
         let panels = || Panel::all(product.columns).take(self.panels.end).skip(self.panels.start);
         for first in (0..product.channels).step_by(DEPTH) {
             let channels = first..product.channels.min(first + DEPTH);
             assert!(corners.len().next_multiple_of(TALL) * POINTS * channels.len() <= STAGED);
             // SAFETY: there is room for every tile, as was just checked.
-            unsafe { self.stage_input(isa, corners, channels.clone(), staged) };
+            unsafe { self.stage_input(isa, corners, channels.clone()) };
             for panel in panels() {
                 for column in (0..panel.width).step_by(2 * lanes) {
-                    let pass = Pass { channels: channels.clone(), panel, column, corners, staged };
+                    let pass = Pass { channels: channels.clone(), panel, column, corners };
                     if panel.width - column > lanes {
                         self.strip::<I, 2>(isa, &pass);
                     } else {
@@ -207,13 +223,7 @@ impl Task<'_> {
     ///
     /// `staged` has room for the points of these channels of every tile.
     #[inline(always)]
-    unsafe fn stage_input<I: Isa>(
-        &self,
-        isa: I,
-        corners: &[Corner],
-        channels: Range<usize>,
-        staged: *mut f32,
-    ) {
+    unsafe fn stage_input<I: Isa>(&self, isa: I, corners: &[Corner], channels: Range<usize>) {
         let (ops, depth, [_, down, across]) = (isa.f32(), channels.len(), self.product.window.axes);
         for index in 0..corners.len().next_multiple_of(TALL) {
             let [image, top, left] = corners[index.min(corners.len() - 1)];
@@ -241,7 +251,7 @@ impl Task<'_> {
                 for point in 0..POINTS {
                     let at = own + (point * depth + channel) * TALL;
                     // SAFETY: by this function's contract.
-                    unsafe { ops.store_ptr(points[point / 4][point % 4], staged.add(at)) };
+                    unsafe { ops.store_ptr(points[point / 4][point % 4], self.staged.add(at)) };
                 }
             }
         }
@@ -253,8 +263,7 @@ impl Task<'_> {
         let (ops, lanes, depth) = (isa.f32(), isa.f32().len(), pass.channels.len());
         let (Panel { first, width }, channels) = (pass.panel, self.product.channels);
         let stride = point_stride(depth, VECTORS * lanes);
-        let mut weights = MaybeUninit::<Aligned<{ POINTS * point_stride(DEPTH, STRIP) }>>::uninit();
-        let weights = weights.as_mut_ptr().cast::<f32>();
+        let weights = self.weights;
         let panel = &self.factors.weights[first * 9 * channels..][..width * 9 * channels];
         assert!(VECTORS * lanes <= STRIP && pass.column + VECTORS * lanes <= width);
         // SAFETY: a strip of at most `DEPTH` channels is within the panel and fits in `weights`.
@@ -277,7 +286,7 @@ impl Task<'_> {
             let mut sums = [[[ops.zero(); VECTORS]; TALL]; POINTS];
             for (tile, corners) in pass.corners.chunks(TALL).enumerate() {
                 for point in 0..POINTS {
-                    let left = pass.staged.add((tile * POINTS + point) * TALL * depth);
+                    let left = self.staged.add((tile * POINTS + point) * TALL * depth);
                     sums[point] = multiply(isa, left, weights.add(point * stride), depth);
                 }
                 for (square, &corner) in corners.iter().enumerate() {

@@ -9,8 +9,8 @@ const FIRST_OPSET: i64 = 7;
 fn claim(op_type: &str) -> Option<(usize, usize, &'static str)> {
     const ANY: usize = usize::MAX;
     Some(match op_type {
-        "Abs" | "Sign" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil" | "Cos"
-        | "Erf" | "Exp" | "Floor" | "HardSwish" | "IsNaN" | "Log" | "Neg" | "Not"
+        "Abs" | "Sign" | "Mish" | "Atan" | "Round" | "Softplus" | "GlobalMaxPool" | "Ceil"
+        | "Cos" | "Erf" | "Exp" | "Floor" | "HardSwish" | "IsNaN" | "Log" | "Neg" | "Not"
         | "Reciprocal" | "Relu" | "Sigmoid" | "Sin" | "Sqrt" | "Tanh" | "Identity"
         | "GlobalAveragePool" => (1, 1, ""),
         "Add" | "And" | "Div" | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual"

@@ -169,7 +169,10 @@ impl<'a> Run<'a> {
 
         let inputs: Vec<_> = own.inputs.iter().map(|&id| self.held[&origins[id]].clone()).collect();
         // Under a budget, all that the caller drops goes back to the system.
-        let recycled = own.outputs.iter().filter(|it| budget.is_none() && stage.foreseen.contains(&origins[it.1]));
+        let recycled = own
+            .outputs
+            .iter()
+            .filter(|it| budget.is_none() && stage.foreseen.contains(&origins[it.1]));
         let recycled: Vec<_> = recycled.map(|&(_, id)| program.lowered.owner(id)).collect();
         let reserve = |id: &ValueId| match own.values[*id].ty.bytes() {
             bytes if recycled.contains(id) => self.machine.recycler.take(bytes),

@@ -7,6 +7,9 @@ use super::product_of;
 use crate::backend::Kernel;
 use crate::native::call::{Call, require};
 
+/// What a concatenation fills at once, while that is in the first-level cache.
+const BLOCK_BYTES: usize = 16 << 10;
+
 pub(super) fn copy() -> Kernel {
     Kernel::new(|operands, _| {
         operands.output_from::<u8>(0);
@@ -103,14 +106,32 @@ fn turns(call: Call, parts: &[Option<ValueId>]) -> Result<(usize, Vec<usize>), S
 
 pub(super) fn concat(call: Call) -> Result<Kernel, String> {
     let (rounds, sizes) = turns(call, &call.node.inputs)?;
-    Ok(Kernel::new(move |operands, _| {
-        let mut offset = 0;
-        for round in 0..rounds {
+    // Only then may the parts have been planned inside the whole.
+    if rounds == 1 {
+        return Ok(Kernel::new(move |operands, _| {
+            let mut offset = 0;
             for (part, &bytes) in sizes.iter().enumerate() {
-                operands.copy((part, round * bytes), (0, offset), bytes);
+                operands.copy((part, 0), (0, offset), bytes);
                 offset += bytes;
             }
-        }
+        }));
+    }
+    let length: usize = sizes.iter().sum();
+    let height = BLOCK_BYTES.div_ceil(length.max(1));
+    Ok(Kernel::new(move |operands, workers| {
+        let reader = operands.reader();
+        workers.for_each_piece(operands.output::<u8>(0), length, length / 8, &|first, piece| {
+            for (top, block) in (first..).step_by(height).zip(piece.chunks_mut(height * length)) {
+                let mut offset = 0;
+                for (part, &bytes) in sizes.iter().enumerate().filter(|part| *part.1 > 0) {
+                    let sources = reader.input::<u8>(part)[top * bytes..].chunks_exact(bytes);
+                    for (round, source) in block.chunks_exact_mut(length).zip(sources) {
+                        round[offset..][..bytes].copy_from_slice(source);
+                    }
+                    offset += bytes;
+                }
+            }
+        });
     }))
 }
 

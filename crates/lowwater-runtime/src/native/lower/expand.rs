@@ -20,7 +20,7 @@ pub(super) fn expand(
     }
     let call = Call { model: &editor.model, node: &node };
     match node.standard_type() {
-        "" if node.domain == CONTRIB && fused::covers(&node.op_type) => {
+        _ if fused::covers(&node) => {
             let parts = fused::take_apart(editor, &node)?;
             return parts.into_iter().try_for_each(|part| expand(editor, part, nodes));
         }

@@ -1,13 +1,15 @@
-//! Takes apart the operators that ONNX Runtime's optimiser has fused. Later passes fuse them again
+//! Takes apart `Mish`, and the operators that ONNX Runtime's optimiser has fused. Later passes fuse them again
 //! in their own way.
 
-use lowwater_onnx::{AttributeValue, Node, ValueId};
+use lowwater_onnx::{AttributeValue, CONTRIB, Node, ValueId};
 
 use crate::editor::{Editor, set};
 use crate::native::call::{Call, require};
 
-pub(super) fn covers(op_type: &str) -> bool {
-    op_type.ends_with("Gelu") || op_type.starts_with("Fused") || op_type.starts_with("Skip")
+pub(super) fn covers(node: &Node) -> bool {
+    let name = &node.op_type;
+    let is_fused = name.ends_with("Gelu") || name.starts_with("Fused") || name.starts_with("Skip");
+    node.domain == CONTRIB && is_fused || node.standard_type() == "Mish"
 }
 
 /// Standard operators, each of which works on the result of the one before.
@@ -67,6 +69,11 @@ pub(super) fn take_apart(editor: &mut Editor, node: &Node) -> Result<Vec<Node>, 
     let (input, result, second) = (call.id(0)?, call.output_id(), call.id(1));
     let mut chain = Chain { editor, result, last: input, nodes: Vec::new() };
     match node.op_type.as_str() {
+        "Mish" => {
+            chain.then("Softplus", &[]);
+            chain.then("Tanh", &[]);
+            chain.then("Mul", &[input]);
+        }
         "QuickGelu" => {
             chain.scale(node.float("alpha")?.unwrap_or(1.702));
             chain.then("Sigmoid", &[]);
