@@ -91,10 +91,11 @@ def seconds_to_resize(session, feed, outputs):
     for _ in range(16):
         feed = next_token(feed, outputs)
         for _ in range(2):
-            outputs.clear()
             started = time.perf_counter()
-            outputs += session.run(None, feed)
+            outputs = session.run(None, feed)
             elapsed = time.perf_counter() - started
+            # So that both runs find the blocks of the last one free, as they do in decoding.
+            outputs = [output.copy() for output in outputs]
             outside.append(elapsed - sum(step.seconds for step in session.profile()))
     return np.median(outside[::2]) - np.median(outside[1::2])
 
