@@ -102,6 +102,7 @@ class Runtime:
         self,
         model: str | PathLike[str] | bytes,
         *,
+        folder: str | None,
         dims: dict[str, int],
         executor: str,
         threads: int | None,

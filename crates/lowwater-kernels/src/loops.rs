@@ -3,6 +3,8 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use rten_simd::ops::{BitOps, Extend};
+use rten_simd::{Isa, SimdOp};
 
 use crate::elementwise::OPERANDS;
 
@@ -70,6 +72,7 @@ macro_rules! integers {
             "Max" => each!(|a: $type, b: $type| a.max(b)),
             "Neg" => each!(|a: $type| a.wrapping_neg()),
             "Abs" => each!(|a: $type| a.wrapping_abs()),
+            "Sign" => each!(|a: $type| a.signum()),
             name => comparisons!(name, $type),
         }
     };
@@ -101,27 +104,36 @@ fn floats(name: &str) -> Option<Loop> {
         "Div" => each!(|a: f32, b: f32| a / b),
         "Min" => each!(|a: f32, b: f32| if a < b || a.is_nan() { a } else { b }),
         "Max" => each!(|a: f32, b: f32| if a > b || a.is_nan() { a } else { b }),
-        "Pow" => each!(|a: f32, b: f32| match b {
-            2.0 => a * a,
-            3.0 => a * a * a,
-            _ => a.powf(b),
-        }),
-        "PRelu" => each!(|a: f32, b: f32| if a < 0.0 { a * b } else { a }),
+        "Pow" => Some(power),
+        "PRelu" => each!(|a: f32, b: f32| a * if a < 0.0 { b } else { 1.0 }),
+        "Sign" => each!(|a: f32| if a.abs() > 0.0 { 1.0_f32.copysign(a) } else { a + 0.0 }),
         "Neg" => each!(|a: f32| -a),
         "Abs" => each!(|a: f32| a.abs()),
         "Sqrt" => each!(|a: f32| a.sqrt()),
         "Reciprocal" => each!(|a: f32| a.recip()),
-        "Log" => each!(|a: f32| a.ln()),
-        "Sin" => each!(|a: f32| a.sin()),
-        "Cos" => each!(|a: f32| a.cos()),
         "Atan" => each!(|a: f32| a.atan()),
-        "Softplus" => each!(|a: f32| a.max(0.0) + (-a.abs()).exp().ln_1p()),
         "Round" => each!(|a: f32| a.round_ties_even()),
         "Floor" => each!(|a: f32| a.floor()),
         "Ceil" => each!(|a: f32| a.ceil()),
         "IsNaN" => each!(|a: f32| u8::from(a.is_nan())),
         name => comparisons!(name, f32),
     }
+}
+
+fn power([bases, exponents, _]: [&[u8]; OPERANDS], output: &mut [u8]) {
+    let exponents = cast_slice::<u8, f32>(exponents);
+    let are_all = |value| exponents.iter().fold(true, |all, &b| all & (b == value));
+    let pairs = cast_slice_mut::<u8, f32>(output).iter_mut().zip(cast_slice::<u8, f32>(bases));
+    if are_all(2.0) {
+        return pairs.for_each(|(target, a)| *target = a * a);
+    }
+    pairs.zip(exponents).for_each(|((target, a), &b)| {
+        *target = match b {
+            2.0 => a * a,
+            3.0 => a * a * a,
+            _ => a.powf(b),
+        }
+    });
 }
 
 /// The loop that converts between two different types.
@@ -154,7 +166,29 @@ pub fn cast(from: Number, to: Number) -> Option<Loop> {
 
 /// Converts the bits of float16 numbers.
 pub fn widen(halves: &[u16], floats: &mut [f32]) {
-    halves.reinterpret_cast::<f16>().convert_to_f32_slice(floats);
+    struct Widen<'a>(&'a [u16], &'a mut [f32]);
+
+    impl SimdOp for Widen<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn eval<I: Isa>(self, isa: I) {
+            let (ops, lanes) = (isa.f16(), isa.f32().len());
+            let mut targets = self.1.chunks_exact_mut(2 * lanes);
+            let mut sources = self.0.chunks_exact(2 * lanes);
+            for (target, source) in targets.by_ref().zip(sources.by_ref()) {
+                // SAFETY: it has a vector of float16 numbers.
+                let both = unsafe { ops.load_ptr(source.as_ptr().cast()) };
+                isa.f32().store(ops.extend_low(both), target);
+                isa.f32().store(ops.extend_high(both), &mut target[lanes..]);
+            }
+            for (float, &bits) in targets.into_remainder().iter_mut().zip(sources.remainder()) {
+                *float = f16::from_bits(bits).to_f32();
+            }
+        }
+    }
+
+    Widen(halves, floats).dispatch();
 }
 
 /// The loop of `Where`.
@@ -175,6 +209,6 @@ pub fn select(number: Number) -> Loop {
 
 /// Whether the loop of `name` reads one operand, and not two.
 pub fn is_unary(name: &str) -> bool {
-    let names = "Abs Atan Ceil Cos Floor IsNaN Log Neg Not Reciprocal Round Sin Softplus Sqrt";
+    let names = "Abs Atan Ceil Floor IsNaN Neg Not Reciprocal Round Sign Sqrt";
     names.split(' ').any(|one| one == name)
 }

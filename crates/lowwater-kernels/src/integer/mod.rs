@@ -2,9 +2,12 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod bytewise;
 mod depthwise;
 mod plain;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
@@ -15,12 +18,18 @@ use plain::{Loops, Plain};
 
 /// Columns of a panel of the weights.
 pub(crate) const WIDTH: usize = 16;
+/// Rows of a panel that lie side by side, and the place of each among them. The first two are then
+/// the low bytes of 16-bit lanes.
+pub(crate) const QUAD: usize = 4;
+pub(crate) const PLACES: [usize; QUAD] = [0, 2, 1, 3];
 /// Rows of a full tile.
 const TALL: usize = 6;
 /// Inputs that a task keeps on its stack, less their zero and in 16 bits.
 const STAGED: usize = 72 << 10;
+/// Room after them, for loops that work on whole vectors.
+const SLACK: usize = 2 * WIDTH;
 /// The most rows that share each pass over the weights.
-const BLOCK_ROWS: usize = 16 * TALL;
+const BLOCK_ROWS: usize = 24 * TALL;
 /// The most products in one sum.
 pub const MAX_DEPTH: usize = STAGED / TALL;
 /// Multiplications that are worth waking a thread for.
@@ -46,7 +55,7 @@ pub struct Terms<'a> {
     pub input: &'a [u8],
     /// What those bytes mean.
     pub grid: Grid,
-    /// As [`Stored::Pairs`](crate::Stored::Pairs), or if it is depthwise as `[taps, channels]`.
+    /// As [`Stored::Quads`](crate::Stored::Quads), or if it is depthwise as `[taps, channels]`.
     pub weights: &'a [u8],
     /// Whether the file has the weights as `i8`.
     pub is_signed: bool,
@@ -144,6 +153,12 @@ fn lanes<'a>(bytes: &'a [u8], start: usize, spare: &'a mut [u8; WIDTH]) -> &'a [
     }
 }
 
+fn zeroed(room: &mut [MaybeUninit<i16>]) -> &mut [i16] {
+    room.fill(MaybeUninit::new(0));
+    // SAFETY: all of it has just been written.
+    unsafe { room.assume_init_mut() }
+}
+
 /// The output, of which each task writes a rectangle that no other touches.
 struct Shared(*mut u8);
 
@@ -159,9 +174,9 @@ impl IntegerProduct {
             && self.window.taps() <= depthwise::MAX_TAPS
     }
 
-    /// Products in each sum, up to an even number.
+    /// Products in each sum, up to whole quads.
     fn depth(&self) -> usize {
-        (self.window.taps() * self.channels).next_multiple_of(2)
+        (self.window.taps() * self.channels).next_multiple_of(QUAD)
     }
 
     /// Panics if a slice has the wrong length, or the depth is 0 or over [`MAX_DEPTH`].
@@ -173,7 +188,7 @@ impl IntegerProduct {
         self.run_with(Plain, terms, output, workers);
     }
 
-    fn run_with(&self, loops: impl Loops, terms: &Terms, output: &mut [u8], workers: &Workers) {
+    fn run_with<L: Loops>(&self, loops: L, terms: &Terms, output: &mut [u8], workers: &Workers) {
         let (rows, width) = (self.window.output_pixels(), self.groups * self.columns);
         assert_eq!(terms.input.len(), self.window.input_pixels() * self.groups * self.channels);
         assert_eq!(output.len(), rows * width * terms.output_width());
@@ -185,15 +200,19 @@ impl IntegerProduct {
         }
         let height = BLOCK_ROWS.min(STAGED / self.depth() / TALL * TALL);
         let threads = workers.count().min(rows * width * self.depth() / LEAST_WORK);
-        let wanted = if threads > 1 { 2 * threads } else { 1 };
-        let (blocks, panels) = (rows.div_ceil(height), self.columns.div_ceil(WIDTH));
-        let height = rows.div_ceil(blocks).next_multiple_of(TALL);
+        let (threads, panels) = (threads.max(1), self.columns.div_ceil(WIDTH));
         // Each task stages its own rows, so columns are divided only where rows are too few.
-        let down = blocks.min(wanted);
-        let across = panels.min(wanted.div_ceil(down));
+        let across = if rows < 4 * TALL * threads { panels.min(threads) } else { 1 };
+        let blocks = rows.div_ceil(height).next_multiple_of(threads.div_ceil(across));
+        let height = rows.div_ceil(blocks).next_multiple_of(TALL);
+        let blocks = rows.div_ceil(height);
+        let down = if threads > 1 { blocks.min(4 * threads) } else { 1 };
         let output = &Shared(output.as_mut_ptr());
         workers.for_each(down * across, &|task| {
-            let (band, part, mut staged) = (task / across, task % across, [0; STAGED + WIDTH]);
+            let (band, part) = (task / across, task % across);
+            let mut room = [const { MaybeUninit::uninit() }; STAGED + SLACK];
+            let staged = zeroed(&mut room[..height * self.depth() + SLACK]);
+            let mut scratch = L::Scratch::default();
             let chosen = panels * part / across..panels * (part + 1) / across;
             for top in (blocks * band / down..blocks * (band + 1) / down).map(|it| it * height) {
                 for group in 0..self.groups {
@@ -201,11 +220,27 @@ impl IntegerProduct {
                     let task = Task { product: self, terms, group, rows, output };
                     loops.enter(
                         #[inline(always)]
-                        || task.run(loops, chosen.clone(), &mut staged),
+                        || task.run(loops, chosen.clone(), staged, &mut scratch),
                     );
                 }
             }
         });
+    }
+}
+
+/// What a task has staged: how far each input lies above its zero.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    /// With [`SLACK`] after the rows.
+    steps: &'a [i16],
+    count: usize,
+    depth: usize,
+}
+
+impl<'a> Rows<'a> {
+    /// The rows of the tile that starts at `top`.
+    fn tile(self, top: usize) -> &'a [i16] {
+        &self.steps[top * self.depth..self.count.min(top + TALL) * self.depth]
     }
 }
 
@@ -220,7 +255,13 @@ struct Task<'a> {
 
 impl Task<'_> {
     #[inline(always)]
-    fn run<L: Loops>(&self, loops: L, panels: Range<usize>, staged: &mut [i16]) {
+    fn run<L: Loops>(
+        &self,
+        loops: L,
+        panels: Range<usize>,
+        staged: &mut [i16],
+        scratch: &mut L::Scratch,
+    ) {
         let &IntegerProduct { groups, columns, .. } = self.product;
         let (depth, bytes, finish) =
             (self.product.depth(), self.terms.output_width(), self.terms.finish);
@@ -232,6 +273,8 @@ impl Task<'_> {
                 *total = Some(row.iter().map(|&steps| i32::from(steps)).sum());
             }
         }
+        let rows = Rows { steps: staged, count: self.rows.len(), depth };
+        loops.prepare(rows, self.terms.grid.zero, panels.len(), scratch);
         for panel in panels {
             let first = self.group * columns + panel * WIDTH;
             let (own, count) = (self.terms.columns(first), WIDTH.min(columns - panel * WIDTH));
@@ -239,7 +282,7 @@ impl Task<'_> {
             let weights = &self.terms.weights[start..][..WIDTH * depth];
             for top in (0..self.rows.len()).step_by(TALL) {
                 let height = TALL.min(self.rows.len() - top);
-                loops.multiply(&staged[top * depth..][..height * depth], weights, &mut sums);
+                loops.multiply(rows, top, weights, scratch, &mut sums);
                 for (row, &sums) in (top..).zip(&sums[..height]) {
                     let at = ((self.rows.start + row) * groups * columns + first) * bytes;
                     // SAFETY: this is a row of this task's rectangle.
@@ -252,15 +295,13 @@ impl Task<'_> {
         }
     }
 
-    /// Lays out what each row multiplies, with zeros for padding and for an odd row's last entry.
+    /// Lays out what each row multiplies, with zeros for padding and to fill the last quad.
     #[inline(always)]
     fn stage(&self, loops: impl Loops, staged: &mut [i16]) {
         let &IntegerProduct { window, groups, channels, .. } = self.product;
         let (depth, [deep, tall, wide]) =
             (self.product.depth(), window.axes.map(|axis| axis.kernel));
-        let is_plain =
-            window.axes.iter().all(|it| it.kernel == 1 && it.stride == 1 && it.input == it.output);
-        if is_plain && groups == 1 && depth == channels {
+        if window.is_pointwise() && groups == 1 && depth == channels {
             return self.convert(loops, self.rows.start * depth, self.rows.len() * depth, staged);
         }
         let (last, are_adjacent) =
@@ -294,7 +335,7 @@ impl Task<'_> {
                     }
                 }
             }
-            staged[next] = 0;
+            staged[next..][..QUAD].fill(0);
         }
     }
 

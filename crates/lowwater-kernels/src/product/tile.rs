@@ -29,6 +29,19 @@ pub(super) struct Run {
     pub offset: usize,
 }
 
+impl Run {
+    /// Makes one of those `runs` that lie end to end.
+    pub fn join<'a>(runs: &[Self], room: &'a mut [Self; BLOCK_RUNS]) -> &'a [Self] {
+        let groups = runs.chunk_by(|run, next| run.offset + run.length == next.offset);
+        let mut count = 0;
+        for (joined, group) in room.iter_mut().zip(groups) {
+            *joined = Self { length: group.iter().map(|run| run.length).sum(), ..group[0] };
+            count += 1;
+        }
+        &room[..count]
+    }
+}
+
 /// Where an output row's window lies.
 #[derive(Clone, Copy)]
 pub(super) enum Place {
@@ -44,10 +57,13 @@ type Sources = [[*const f32; TALL]; BLOCK_RUNS];
 /// One pass over one panel of some rows of the output.
 pub(super) struct Block<'a> {
     pub window: &'a Window,
-    /// One for each of `rows`.
+    /// One for each of `rows`, or none where each reads the input's row of the same number. There is
+    /// then at most one run.
     pub places: &'a [Place],
     pub rows: Range<usize>,
     pub runs: &'a [Run],
+    /// The same for windows that are wholly in the image, where adjacent taps are one run.
+    pub joined: &'a [Run],
     pub input: &'a [f32],
     pub input_stride: usize,
     pub weights: &'a [f32],
@@ -83,26 +99,51 @@ impl SimdOp for Block<'_> {
 impl Block<'_> {
     #[inline(always)]
     fn panel<I: Isa, const VECTORS: usize, const IS_PARTIAL: bool>(&self, isa: I) {
-        let (mut top, mut sources) = (self.rows.start, [[ZEROS.as_ptr(); TALL]; BLOCK_RUNS]);
+        let (mut top, mut all) = (self.rows.start, None);
+        let mut only = [[ZEROS.as_ptr(); TALL]];
         while top < self.rows.end {
-            self.find_sources(top, &mut sources);
+            let (runs, sources) = if self.places.is_empty() {
+                for (run, sources) in self.runs.iter().zip(&mut only) {
+                    for row in 0..TALL {
+                        let first = (top + row).min(self.rows.end - 1) * self.input_stride;
+                        sources[row] = self.input[first + run.offset..][..run.length].as_ptr();
+                    }
+                }
+                (self.runs, &only[..])
+            } else {
+                #[expect(clippy::unnecessary_lazy_evaluations, reason = "it is large")]
+                let all = all.get_or_insert_with(|| [[ZEROS.as_ptr(); TALL]; BLOCK_RUNS]);
+                (self.find_sources(top, all), &all[..])
+            };
             if self.rows.end - top > 2 * SHORT {
-                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, &sources);
+                self.tile::<I, TALL, VECTORS, IS_PARTIAL>(isa, top, runs, sources);
                 top += TALL;
             } else {
-                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, &sources);
+                self.tile::<I, SHORT, VECTORS, IS_PARTIAL>(isa, top, runs, sources);
                 top += SHORT;
             }
         }
     }
 
     /// Done before the tile, so that no check or call comes between its sums and their registers.
+    /// Returns the runs that the sources are for.
     #[inline(never)]
-    fn find_sources(&self, top: usize, sources: &mut Sources) {
+    fn find_sources(&self, top: usize, sources: &mut Sources) -> &[Run] {
+        let places: [_; TALL] = std::array::from_fn(|row| {
+            &self.places[(top + row).min(self.rows.end - 1) - self.rows.start]
+        });
+        let firsts =
+            places.map(|place| if let Place::Inside(first) = *place { first } else { usize::MAX });
+        if let Some(last) = firsts.into_iter().max().filter(|&last| last < usize::MAX) {
+            for (run, sources) in self.joined.iter().zip(sources) {
+                assert!(last + run.offset + run.length <= self.input.len());
+                *sources = firsts.map(|first| self.input.as_ptr().wrapping_add(first + run.offset));
+            }
+            return self.joined;
+        }
         for row in 0..TALL {
-            let place = self.places[(top + row).min(self.rows.end - 1) - self.rows.start];
             for (run, sources) in self.runs.iter().zip(&mut *sources) {
-                let start = match place {
+                let start = match *places[row] {
                     Place::Inside(first) => Some(first + run.offset),
                     Place::Border(at) => {
                         let pixel = self.window.source(at, run.tap);
@@ -113,6 +154,7 @@ impl Block<'_> {
                 sources[row] = floats[..run.length].as_ptr();
             }
         }
+        self.runs
     }
 
     /// A tile that passes the block's end repeats the last row, and stores the same values again.
@@ -121,7 +163,8 @@ impl Block<'_> {
         &self,
         isa: I,
         top: usize,
-        sources: &Sources,
+        runs: &[Run],
+        sources: &[[*const f32; TALL]],
     ) {
         let ops = isa.f32();
         let (lanes, last) = (ops.len(), self.rows.end - 1);
@@ -139,7 +182,7 @@ impl Block<'_> {
             let target = |row: usize| self.output.add((top + row).min(last) * self.output_stride);
             let mut sums = [[ops.zero(); VECTORS]; ROWS];
             let mut weights = self.weights.as_ptr();
-            for (run, sources) in self.runs.iter().zip(sources) {
+            for (run, sources) in runs.iter().zip(sources) {
                 for channel in 0..run.length {
                     let mut right = [ops.zero(); VECTORS];
                     for vector in 0..VECTORS {
@@ -170,9 +213,16 @@ impl Block<'_> {
                     }
                 }
             }
+            if self.clamp != Clamp::NONE {
+                for row in 0..ROWS {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = self.clamp.eval(isa, sums[row][vector]);
+                    }
+                }
+            }
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
-                    let result = self.clamp.eval(isa, sums[row][vector]);
+                    let result = sums[row][vector];
                     if IS_PARTIAL {
                         ops.store_ptr_mask(result, target(row), mask);
                     } else {
