@@ -139,6 +139,7 @@ CASES = [
         lambda: graph(pools=[{"name": str(index)} for index in range(257)]),
         "more than 256 pools",
     ),
+    case("plan g.json", lambda: graph(far={"link_cost_per_mib": 2**48 + 1}), str(2**48)),
     case("pack t.csv", lambda: f"{COLUMNS}\n" + "a,0,1,1\n" * 1_000_001, "1000000 buffers"),
     case("pack t.csv", lambda: f"{COLUMNS}\na,0,1,{2**60}\n", "2^60"),
     case("pack t.csv", lambda: COLUMNS + ",x" * 997, "1000 columns"),

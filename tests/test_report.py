@@ -73,7 +73,7 @@ def assert_data_agrees(page, peak, plain_peak):
     """At every step the tensors that are listed add up to what the checker counted."""
     view = json.loads(page.locator("#data").text_content())["views"][0]
     listed = [0] * len(view["held"])
-    for _, size, shared, first, last, _ in view["copies"]:
+    for _, size, shared, first, last, *_ in view["copies"]:
         for step in range(max(first, 0), min(last + 1, len(listed))):
             listed[step] += int(size) - int(shared) * (step == first)
     assert listed == [int(held) for held in view["held"]]
@@ -103,6 +103,19 @@ def plan_after(steps, loss, model, *inputs, **options):
 def plan():
     model = nn.ModuleDict({"body": nn.Sequential(mlp(3), mlp(3))})
     return plan_after(2, lambda m, x: m.body(x).sum(), model, torch.ones(256, 64), budget="60%")
+
+
+def test_a_plan_that_offloads(browser, tmp_path):
+    model, x = nn.ModuleDict({"body": mlp(12, 512)}), torch.ones(512, 512)
+    options = {"budget": "30%", "exact": True, "offload": tmp_path}
+    plan = plan_after(2, lambda m, x: m.body(x).sum(), model, x, **options)
+    plan.report(path := tmp_path / "page.html")
+    with opened(browser, path) as page:
+        assert "offloaded" in sections(page)
+        assert_shows_plan(page, plan)
+        assert_data_agrees(page, plan.peak_bytes, plan.plain_peak_bytes)
+        assert "compute sets the time" in page.locator("#offloaded p").inner_text()
+        assert page.locator("#offloaded .name").first.inner_text().startswith("body")
 
 
 def test_a_training_plan(browser, plan, tmp_path):
