@@ -292,7 +292,6 @@ def test_what_a_trace_cannot_hold_is_recorded(name):
     assert_close_to_eager(UNTRACEABLE[name], model, torch.randn(16, 8)[4:], tolerance=0)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_what_dynamo_does_not_guard_is_recorded():
     model, x = nn.Linear(8, 8), torch.randn(4, 8)
     step = lowwater.fit(lambda x: model(x).sum(), compile=True)

@@ -1,6 +1,7 @@
 """The order that a torch.fx graph relies on but does not state, and whether fusing keeps it."""
 
 import heapq
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 from torch.fx.passes import tools_common
+from torch.fx.passes.utils import fuser_utils
 
 from lowwater.torch import compat
 from lowwater.torch.compat import OpOverload, aten
@@ -67,13 +69,24 @@ def hazards(module: GraphModule) -> list[Hazard]:
     return found
 
 
+_ANCHORS_AT_RESULTS = len(inspect.signature(fuser_utils.insert_subgm).parameters) < 5
+
+
+def anchor(members: list[Node]) -> Node | None:
+    """Its last node. The fuser of torch 2.11 takes its last result, and fails if there is none."""
+    if not _ANCHORS_AT_RESULTS:
+        return members[-1]
+    inside = set(members)
+    return next((node for node in reversed(members) if not inside.issuperset(node.users)), None)
+
+
 def reordered_by_fuser(
     nodes: list[Node], segments: list[list[Node]], hazards: list[Hazard]
 ) -> list[Hazard]:
     """The hazards whose order fx's fuser would reverse.
 
-    It sees only data edges. It puts a segment's call where its last node was, with a `getitem`
-    for each result, and then always runs the first node that is ready.
+    It sees only data edges. It puts a segment's call at its `anchor`, with a `getitem` for each
+    result, and then always runs the first node that is ready.
     """
     if not hazards or not segments:
         return []
@@ -85,17 +98,18 @@ def reordered_by_fuser(
     position = {node: index for index, node in enumerate(nodes)}
     call = {node: (index, 0) for node, index in position.items()}
     result = dict(call)
-    edges = set()
+    edges, turn = set(), dict(position)
     for members in segments:
+        if _ANCHORS_AT_RESULTS:  # That fuser also sorts a segment's nodes afresh.
+            turn |= {node: at for at, node in enumerate(fuser_utils.topo_sort(members))}
+        place = position[anchor(members) or members[-1]]
         for rank, node in enumerate(members, 1):
-            call[node], result[node] = (position[members[-1]], 0), (position[members[-1]], rank)
+            call[node], result[node] = (place, 0), (place, rank)
             edges.add((call[node], result[node]))
     for node in nodes:
         edges.update((result[node], call[user]) for user in node.users if call[user] != call[node])
     step = _first_ready_order(set(call.values()), edges)
-    return [
-        (earlier, later) for earlier, later in hazards if step[call[earlier]] > step[call[later]]
-    ]
+    return [(a, b) for a, b in hazards if (step[call[a]], turn[a]) > (step[call[b]], turn[b])]
 
 
 _Place = tuple[int, int]

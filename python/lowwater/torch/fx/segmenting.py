@@ -13,7 +13,15 @@ from torch.fx import GraphModule, Node
 
 from lowwater import _core
 from lowwater.torch import compat
-from lowwater.torch.fx.effects import CALLS, Hazard, example, hazards, reordered_by_fuser, unpacks
+from lowwater.torch.fx.effects import (
+    CALLS,
+    Hazard,
+    anchor,
+    example,
+    hazards,
+    reordered_by_fuser,
+    unpacks,
+)
 
 Predicate = Callable[[Node], bool]
 
@@ -96,7 +104,8 @@ def segment(
     rounds = 0
     while True:
         found = _core.segment(_core.Graph(lowered.graph), support, min_size, max_segments)
-        segments = Segments(lowered.nodes_of(ops) for ops in found["segments"])
+        groups = [lowered.nodes_of(ops) for ops in found["segments"]]
+        segments = Segments(filter(anchor, groups))
         broken = reordered_by_fuser(nodes, segments, lowered.hazards)
         if not broken:
             break
@@ -104,6 +113,8 @@ def segment(
         lowered.fence(broken if rounds < _CAREFUL_ROUNDS else lowered.hazards)
     segments.cut_bytes = found["cut_bytes"]
     segments.reasons = {n: why for op, why in found["left_out"] for n in lowered.nodes_of([op])}
+    for members in (members for members in groups if not anchor(members)):
+        segments.reasons |= dict.fromkeys(members, "this torch's fuser needs a result")
     segments.unsupported = [KindCost(*cost) for cost in found["unsupported"]]
     return segments
 
