@@ -65,10 +65,12 @@ class Limit:
         least: int,
     ) -> str:
         """What a far place would allow, or a larger one. `lower` gives the step's graph with it."""
+        if self._restate and not self.offload:  # The job gives its own.
+            return ""
         graph = lower(costs.link(device, is_disk=False))
         order = list(range(len(graph)))
         peak = _core.check(graph, order, budget)
-        if peak >= least * _WORTH_A_WORD or (self._restate and not self.offload):
+        if peak >= least * _WORTH_A_WORD:
             return ""
         if self.offload is None:
             return f" With offload=, about {show_bytes(peak)} would do."
