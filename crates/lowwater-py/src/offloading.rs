@@ -11,7 +11,6 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::bad_input;
-use crate::recording::{address, length};
 
 /// An `OSError` of the right kind, which names the folder.
 fn failure(folder: &Path, doing: &str, error: &std::io::Error) -> PyErr {
@@ -76,7 +75,8 @@ impl Parcel {
         if kind != "cpu" {
             return Err(bad_input(format!("a storage on {kind} is not in the host's memory")));
         }
-        let buffer = slice_from_raw_parts_mut(address(storage)? as *mut u8, length(storage)?);
+        let number = |method| storage.call_method0(method)?.extract::<usize>();
+        let buffer = slice_from_raw_parts_mut(number("data_ptr")? as *mut u8, number("nbytes")?);
         let transit = start(buffer).map_err(bad_input)?;
         let running = Mutex::new(Some((transit, storage.clone().unbind())));
         Ok(Transit { running, disk: self.disk.clone_ref(storage.py()), doing })

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::fields::Storage;
 use super::state::Shared;
-use super::storages::{address, length};
 
 /// What becomes of an allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -184,8 +184,9 @@ pub fn uncounted<'py>(function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny
 
 /// From now on a storage on the CPU counts for this thread's step, which makes room for it.
 #[pyfunction]
-pub fn count(storage: &Bound<PyAny>) -> PyResult<()> {
-    let (address, bytes) = (address(storage)?, length(storage)? as u64);
+pub fn count(storage: Bound<PyAny>) -> PyResult<()> {
+    let storage = Storage::new(storage)?;
+    let (address, bytes) = (storage.fields().address(), storage.fields().length() as u64);
     if let Some(account) = current()
         && !BLOCKS.lock().contains_key(&address)
         && account.admit(bytes) == Verdict::Count
@@ -197,8 +198,8 @@ pub fn count(storage: &Bound<PyAny>) -> PyResult<()> {
 
 /// From now on it counts for no step.
 #[pyfunction]
-pub fn uncount(storage: &Bound<PyAny>) -> PyResult<()> {
-    discharge(address(storage)?);
+pub fn uncount(storage: Bound<PyAny>) -> PyResult<()> {
+    discharge(Storage::new(storage)?.fields().address());
     Ok(())
 }
 

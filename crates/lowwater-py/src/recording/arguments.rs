@@ -1,83 +1,12 @@
 //! A call's arguments with windows in place of tensors, so that it can be made again.
 
-use std::ops::Range;
-
 use lowwater_record::ValueId;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
+use super::fields::is_tensor;
+use super::tensors::Window;
 use super::torch::{torch, untraced};
-
-/// How a tensor lies on its storage.
-pub struct Window {
-    dtype: Py<PyAny>,
-    shape: Py<PyAny>,
-    stride: Py<PyAny>,
-    offset: usize,
-    is_conjugated: bool,
-    is_negated: bool,
-}
-
-impl Window {
-    pub fn of(tensor: &Bound<PyAny>) -> PyResult<Self> {
-        let py = tensor.py();
-        Ok(Self {
-            dtype: tensor.getattr(intern!(py, "dtype"))?.unbind(),
-            shape: tensor.getattr(intern!(py, "shape"))?.unbind(),
-            stride: tensor.call_method0(intern!(py, "stride"))?.unbind(),
-            offset: tensor.call_method0(intern!(py, "storage_offset"))?.extract()?,
-            is_conjugated: tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?,
-            is_negated: tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?,
-        })
-    }
-
-    /// A new tensor on `storage`, which lacks the first `skipped` bytes of the original.
-    pub fn on<'py>(
-        &self,
-        storage: &Bound<'py, PyAny>,
-        skipped: usize,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let py = storage.py();
-        let arguments = (storage, skipped, self.layout(py)?, self.is_conjugated, self.is_negated);
-        untraced(torch(py)?.window.bind(py), arguments)
-    }
-
-    /// Its type, offset, shape and strides.
-    pub fn layout<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        (&self.dtype, self.offset, &self.shape, &self.stride).into_pyobject(py)
-    }
-
-    pub fn is_plain(&self) -> bool {
-        !(self.is_conjugated || self.is_negated)
-    }
-
-    pub fn clone_ref(&self, py: Python) -> Self {
-        let (dtype, shape, stride) = (&self.dtype, &self.shape, &self.stride);
-        Self {
-            dtype: dtype.clone_ref(py),
-            shape: shape.clone_ref(py),
-            stride: stride.clone_ref(py),
-            ..*self
-        }
-    }
-
-    /// The bytes from the first that it touches through the last.
-    pub fn span(&self, py: Python) -> PyResult<Range<usize>> {
-        let item: usize = self.dtype.getattr(py, intern!(py, "itemsize"))?.extract(py)?;
-        let (shape, stride): (Vec<usize>, Vec<usize>) =
-            (self.shape.extract(py)?, self.stride.extract(py)?);
-        if shape.contains(&0) {
-            return Ok(0..0);
-        }
-        let last: usize = shape.iter().zip(stride).map(|(size, step)| (size - 1) * step).sum();
-        Ok(self.offset * item..(self.offset + last + 1) * item)
-    }
-
-    pub fn shape_hash(&self, py: Python) -> PyResult<isize> {
-        self.shape.bind(py).hash()
-    }
-}
 
 pub enum Argument {
     Plain(Py<PyAny>),
@@ -93,12 +22,11 @@ impl Argument {
         object: &Bound<'py, PyAny>,
         convert: &mut impl FnMut(&Bound<'py, PyAny>) -> PyResult<Self>,
     ) -> PyResult<Self> {
-        let torch = torch(object.py())?;
-        if torch.is_tensor(object) {
+        if is_tensor(object) {
             return convert(object);
         }
         match members(object) {
-            Some(members) if members.iter().any(|member| torch.is_tensor(member)) => {
+            Some(members) if members.iter().any(is_tensor) => {
                 let members = members.iter().map(|member| Self::of(member, convert));
                 Ok(Self::List(members.collect::<PyResult<_>>()?))
             }

@@ -9,13 +9,15 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
 use rustc_hash::FxBuildHasher;
 
-use super::arguments::{Argument, Recipe, Window, flatten};
+use super::arguments::{Argument, Recipe, flatten};
+use super::fields::{Storage, TensorFields};
 use super::operands::Operands;
 use super::operators::Operator;
 use super::recorder::Recorder;
 use super::sources::{LITERAL_BYTES, SMALL_BYTES, copy_bytes};
 use super::state::{Shared, State};
-use super::storages::{Slot, Stored, length};
+use super::storages::Slot;
+use super::tensors::Stored;
 use super::torch::{torch, untraced};
 
 /// Picking from an input this many times larger than the result is not repeated. Keeping the
@@ -43,11 +45,10 @@ impl<'py> Dispatched<'_, 'py> {
         let Some(at) = self.operator.factors_at.filter(|_| bytes != u64::MAX) else {
             return Ok(bytes != u64::MAX);
         };
-        let shape =
-            |at| self.args.get_item(at)?.getattr(intern!(self.args.py(), "shape"))?.extract();
-        let (left, right): (Vec<u64>, Vec<u64>) = (shape(at)?, shape(at + 1)?);
-        let sizes = left.iter().rev().skip(1).chain(right.last());
-        Ok(sizes.product::<u64>() * WIDEST_ELEMENT > bytes)
+        let (left, right) = (self.args.get_item(at)?, self.args.get_item(at + 1)?);
+        let shape = |factor| TensorFields::of(factor).map_or(&[][..], |it| it.shape_and_stride().0);
+        let sizes = shape(&left).iter().rev().skip(1).chain(shape(&right).last());
+        Ok(sizes.product::<usize>() as u64 * WIDEST_ELEMENT > bytes)
     }
 
     /// Also returns the kernel that repeats it, if that is not the operator's own.
@@ -68,7 +69,7 @@ impl<'py> Dispatched<'_, 'py> {
         let (py, shared) = (recorder.py(), &recorder.get().shared);
         let mut state = shared.lock(py);
         state.end_moment(py, false)?;
-        state.poll_transient(py)?;
+        state.poll_transient();
         let operands = self.operands(&mut state)?;
         let reads = operands.reads.clone();
         drop(state);
@@ -200,14 +201,14 @@ impl<'py> Dispatched<'_, 'py> {
             let Some(stored) = is_plain.then(|| Stored::of(object)).transpose()?.flatten() else {
                 continue;
             };
-            if !stored.is_on_host {
+            if !stored.sort.is_on_host {
                 recorder.get().meet_device(recorder, object)?;
             }
             let is_known = operands.keys.contains(&stored.key())
                 || fresh.iter().any(|(_, other)| other.key() == stored.key());
             // Another library's operator may return a tensor that it had all along.
-            let may_be_old = !self.operator.is_repeatable && stored.is_on_host;
-            if !is_known && (!may_be_old || recorder.get().shared.lock(py).is_unclaimed(&stored)?) {
+            let may_be_old = !self.operator.is_repeatable && stored.sort.is_on_host;
+            if !is_known && (!may_be_old || recorder.get().shared.lock(py).is_unclaimed(&stored)) {
                 fresh.push((place, stored));
             }
         }
@@ -226,8 +227,7 @@ impl<'py> Dispatched<'_, 'py> {
         let written = ran.fresh.iter().map(|(_, stored)| stored);
         let written: Vec<_> =
             written.chain(operands.changes.iter().map(|(_, stored, _)| stored)).collect();
-        let bytes =
-            written.iter().map(|stored| state.charge(stored)).collect::<PyResult<Vec<_>>>()?;
+        let bytes: Vec<_> = written.iter().map(|stored| state.charge(stored)).collect();
         let made: u64 = bytes[..ran.fresh.len()].iter().sum();
         let changes: Vec<_> = operands.changes.iter().map(|&(old, ..)| old).collect();
         let replaced: u64 = changes.iter().map(|&old| state.ledger.bytes(old)).sum();
@@ -248,7 +248,7 @@ impl<'py> Dispatched<'_, 'py> {
         let is_unrepeatable = operands.is_unrepeatable
             || exposed.iter().any(|&(_, bytes)| bytes > most)
             || operator.gathers && operands.reads.iter().any(is_from_a_table);
-        let work = self.work(state, &ran, made + operands.moved_bytes, &written)?;
+        let work = self.work(state, &ran, made + operands.moved_bytes, &written);
         let call = Call {
             origin: ran.origin,
             reads: operands.reads.clone(),
@@ -263,7 +263,7 @@ impl<'py> Dispatched<'_, 'py> {
         state.ledger.record(Made { call, operator: self.key(), bytes, others });
         let wide = ran.fresh.iter().filter(|_| made > LITERAL_BYTES);
         let recipe = Recipe {
-            layouts: wide.map(|(_, stored)| Window::of(&stored.tensor)).collect::<PyResult<_>>()?,
+            layouts: wide.map(|(_, stored)| stored.window()).collect(),
             function: self.function.clone().unbind(),
             kernel: ran.kernel.unwrap_or_else(|| operator.kernel.clone_ref(py)),
             dtype: torch(py)?.default_dtype.call0(py)?,
@@ -275,20 +275,20 @@ impl<'py> Dispatched<'_, 'py> {
 
         let first = state.slots.next_idx();
         for stored in &written {
-            state.slots.push(Slot { is_on_host: stored.is_on_host, ..Slot::default() });
+            state.slots.push(Slot { is_on_host: stored.sort.is_on_host, ..Slot::default() });
         }
         for (index, &(old, _, bytes)) in operands.changes.iter().enumerate() {
             let new = first + ran.fresh.len() + index;
             state.slots[new].unwritten = state.slots[old].unwritten.saturating_sub(bytes);
             let copy = ran.copies.iter().find(|(value, _)| *value == old);
-            state.pass_on(old, new, copy.map(|(_, copy)| copy))?;
+            state.pass_on(py, old, new, copy.map(|(_, copy)| copy))?;
         }
         state.is_unproven = ran.is_new;
         let is_thorough = (ran.is_new || state.is_suspect()) && !operator.leaves_unwritten;
         for (index, stored) in written.iter().enumerate() {
-            state.install(first + index, &stored.storage, is_thorough)?;
+            state.install(py, first + index, Storage::of(&stored.tensor)?, is_thorough)?;
             if operator.leaves_unwritten {
-                state.slots[first + index].unwritten = length(&stored.storage)? as u64;
+                state.slots[first + index].unwritten = stored.storage().length() as u64;
             }
         }
         if let [(_, stored), ..] = &ran.fresh[..]
@@ -302,21 +302,20 @@ impl<'py> Dispatched<'_, 'py> {
         Ok((exposed.into_iter().map(|(value, _)| value).collect(), state.is_recognized(made)))
     }
 
-    fn work(&self, state: &State, ran: &Ran, moved: u64, written: &[&Stored]) -> PyResult<Work> {
+    fn work(&self, state: &State, ran: &Ran, moved: u64, written: &[&Stored]) -> Work {
         let (rates, (flops, backward_flops)) = (&state.rates, ran.flops);
         let mut cost = rates.launch;
         if self.operator.is_load {
             cost += moved * rates.load;
         } else if !self.operator.leaves_unwritten {
-            let item = || written[0].tensor.getattr("itemsize")?.extract::<u64>();
-            let is_wide = flops > 0 && rates.wide_flop > 1 && item()? >= 4;
+            let is_wide = flops > 0 && rates.wide_flop > 1 && written[0].sort.itemsize >= 4;
             cost += flops * if is_wide { rates.wide_flop } else { 1 };
             cost += moved * rates.byte * self.operator.passes.min(rates.most_passes);
         }
         if self.operator.is_random && ran.kernel.is_some() {
-            cost += rates.draw * written[0].tensor.call_method0("numel")?.extract::<u64>()?;
+            cost += rates.draw * written[0].window().elements();
         }
-        Ok(Work { cost, flops, backward_flops })
+        Work { cost, flops, backward_flops }
     }
 }
 
@@ -331,7 +330,7 @@ struct Ran<'py> {
     /// No earlier step got this far by the same calls.
     is_new: bool,
     /// The earlier versions of values that it changed, where those are still wanted.
-    copies: Vec<(ValueId, Bound<'py, PyAny>)>,
+    copies: Vec<(ValueId, Storage)>,
 }
 
 impl State {
@@ -352,18 +351,18 @@ impl State {
 }
 
 /// Copies values that are about to change. A source reads its copy at once; the rest are returned.
-pub fn copy_values<'py>(
-    py: Python<'py>,
+pub fn copy_values(
+    py: Python,
     shared: &Shared,
     values: &[ValueId],
-) -> PyResult<Vec<(ValueId, Bound<'py, PyAny>)>> {
+) -> PyResult<Vec<(ValueId, Storage)>> {
     let mut copies = Vec::new();
     for &value in values {
-        let Some(bytes) = shared.lock(py).bytes_to_copy(py, value)? else { continue };
+        let Some(bytes) = shared.lock(py).bytes_to_copy(py, value) else { continue };
         let copy = copy_bytes(py, bytes)?;
         let mut state = shared.lock(py);
         match state.slots[value].source {
-            Some(_) => state.replace_source(value, &copy),
+            Some(_) => state.replace_source(value, copy),
             None => copies.push((value, copy)),
         }
     }

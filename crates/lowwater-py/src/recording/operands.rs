@@ -6,12 +6,13 @@ use lowwater_record::ValueId;
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHasher;
+use smallvec::SmallVec;
 
-use super::arguments::{Argument, Window};
+use super::arguments::Argument;
 use super::operators::Operator;
 use super::sources::is_parameter;
 use super::state::State;
-use super::storages::{Stored, length};
+use super::tensors::{Stored, Window};
 
 /// What a call's arguments show before it runs.
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub struct Operands<'py> {
     /// Tensors from outside that it changes, which a refusal must put back.
     pub outside: Vec<Bound<'py, PyAny>>,
     /// Every storage that it is given.
-    pub keys: Vec<usize>,
+    pub keys: SmallVec<[usize; 4]>,
     pub to_copy: Vec<ValueId>,
     pub moved_bytes: u64,
     pub shapes: FxHasher,
@@ -32,13 +33,11 @@ pub struct Operands<'py> {
 }
 
 impl<'py> Operands<'py> {
-    fn note(&mut self, state: &State, stored: &Stored) -> PyResult<(Window, u64)> {
-        let py = stored.tensor.py();
-        let bytes: u64 = stored.tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-        let known = state.made_on(stored).map(|value| state.slots[value].length);
-        self.moved_bytes += bytes.min(known.map_or_else(|| length(&stored.storage), Ok)? as u64);
+    fn note(&mut self, stored: &Stored) -> Window {
+        let window = stored.window();
+        self.moved_bytes += window.bytes().min(stored.storage().length() as u64);
         self.keys.push(stored.key());
-        Ok((Window::of(&stored.tensor)?, bytes))
+        window
     }
 
     /// It stays pinned until the call is over, since nothing else may want it yet.
@@ -56,16 +55,13 @@ impl<'py> Operands<'py> {
         operator: &Operator,
     ) -> PyResult<Argument> {
         let py = stored.tensor.py();
-        let (window, _) = self.note(state, stored)?;
+        let window = self.note(stored);
         if operator.flops.is_some() {
             let is_trained = stored.tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-            (window.shape_hash(py)?, is_trained).hash(&mut self.shapes);
+            (window.shape(), is_trained).hash(&mut self.shapes);
         }
         let made = state.made_on(stored);
-        // Forward mode has tensors of zeros with no memory, which no window could describe.
-        if made.is_none()
-            && stored.tensor.call_method0(intern!(py, "_is_zerotensor"))?.is_truthy()?
-        {
+        if made.is_none() && stored.sort.is_zeros {
             self.is_unrepeatable = true;
             return Ok(Argument::Plain(py.None()));
         }
@@ -84,13 +80,14 @@ impl<'py> Operands<'py> {
         is_statistic: bool,
     ) -> PyResult<Argument> {
         let py = stored.tensor.py();
-        let (window, bytes) = self.note(state, &stored)?;
+        let window = self.note(&stored);
+        let bytes = window.bytes();
         self.moved_bytes += bytes;
         let Some(mut value) = state.made_on(&stored) else {
-            if !state.is_unclaimed(&stored)? {
+            if !state.is_unclaimed(&stored) {
                 self.outside.push(stored.tensor.clone());
             }
-            self.to_copy.extend(state.write_source(&stored, &window)?);
+            self.to_copy.extend(state.write_source(&stored, &window));
             self.is_unrepeatable |= !is_statistic;
             return Ok(Argument::Plain(py.None()));
         };
@@ -106,7 +103,7 @@ impl<'py> Operands<'py> {
         let is_root = state.ledger.is_root(value);
         let is_copied = match is_root {
             true if !state.ledger.is_far(value) => {
-                state.is_worth_copying(value, length(&stored.storage)?)
+                state.is_worth_copying(value, stored.storage().length())
             }
             _ => state.ledger.plan_keeps(value),
         };
@@ -122,7 +119,7 @@ impl State {
     pub fn read(&mut self, stored: &Stored, window: &Window) -> PyResult<ValueId> {
         let py = stored.tensor.py();
         let made = self.made_on(stored);
-        if made.is_some() || self.is_unclaimed(stored)? {
+        if made.is_some() || self.is_unclaimed(stored) {
             // A wrapper makes a weight by filling an empty tensor.
             let is_filled = |call| !self.ledger.call(call).changes.is_empty();
             let may_be_weight =
@@ -131,7 +128,7 @@ impl State {
             if !is_weight && !self.written_sources.contains(&stored.key()) {
                 return match made {
                     Some(value) => self.verified(py, value),
-                    None => self.written_unseen(&stored.storage, stored.is_on_host, None),
+                    None => self.claim(stored),
                 };
             }
             if let Some(value) = made.filter(|&value| self.ledger.is_kept(value)) {

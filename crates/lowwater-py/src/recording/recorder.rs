@@ -16,6 +16,7 @@ use super::repeating::catch_up;
 use super::saving::Saved;
 use super::sources::LITERAL_BYTES;
 use super::state::{Rates, Shared};
+use super::tensors::Sort;
 use super::torch::{torch, untraced};
 use crate::bad_input;
 
@@ -113,7 +114,7 @@ impl Recorder {
             return call.run_plainly();
         }
         if let Some(at) = operator.factors_at
-            && !args.get_item(at)?.getattr(intern!(py, "layout"))?.is(&torch.strided_layout)
+            && Sort::of(&args.get_item(at)?)?.is_some_and(|sort| !sort.is_strided)
         {
             return untraced(&slf.getattr("multiply_sparse")?, (function, args, kwargs, at));
         }
@@ -281,7 +282,7 @@ impl Recorder {
     fn course(&self, py: Python) -> PyResult<Course> {
         let mut state = self.shared.lock(py);
         self.shared.busy(|| state.end_moment(py, true))?;
-        state.poll_transient(py)?;
+        state.poll_transient();
         Ok(Course(Arc::new(state.ledger.course().clone())))
     }
 

@@ -7,10 +7,11 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use super::arguments::{Recipe, Window, flatten};
+use super::arguments::{Recipe, flatten};
+use super::fields::Storage;
 use super::sources::copy_bytes;
 use super::state::{Shared, State};
-use super::storages::length;
+use super::tensors::Window;
 use super::torch::{torch, untraced};
 use super::transfers::{reload, reload_ahead};
 
@@ -104,7 +105,7 @@ fn stand_in_for(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
     let (bytes, device) = shared.lock(py).prepare_storage(py, value)?;
     let zeros = untraced(torch(py)?.zero_bytes.bind(py), (bytes, device))?;
     let mut state = shared.lock(py);
-    state.put_on(value, &zeros)?;
+    state.put_on(value, Storage::new(zeros)?);
     state.slots[value].is_stand_in = true;
     state.supply(py, value)
 }
@@ -145,7 +146,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
     }
     let (mut destroyed, mut to_copy) = (Vec::new(), Vec::new());
     for &old in &call.changes {
-        let bytes = state.bytes_to_copy(py, old)?.ok_or_else(|| state.lost(old))?;
+        let bytes = state.bytes_to_copy(py, old).ok_or_else(|| state.lost(old))?;
         state.await_offload(py, old);
         destroyed.extend(state.ledger.may_destroy(old).then_some(old));
         to_copy.push(bytes);
@@ -155,7 +156,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
     let mut changed = Vec::new();
     for (old, bytes) in call.changes.iter().zip(to_copy) {
         changed.push(match destroyed.contains(old) {
-            true => bytes.0.into_bound(py),
+            true => bytes.0,
             false => copy_bytes(py, bytes)?,
         });
     }
@@ -164,21 +165,22 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
         .iter()
         .position(|&old| old == value)
     {
-        Some(index) => window.on(&changed[index], 0),
+        Some(index) => window.on(py, &changed[index], 0),
         None => shared.lock(py).window_on(py, value, window),
     })?;
     let outcome = recipe.run(args, kwargs);
     let mut returned = Vec::new();
     flatten(&outcome.inspect_err(|_| shared.lock(py).ledger.discard(&destroyed))?, &mut returned);
-    let storage_at = |&place: &usize| returned[place].call_method0(intern!(py, "untyped_storage"));
-    let mut storages = recipe.places.iter().map(storage_at).collect::<PyResult<Vec<_>>>()?;
-    storages.extend(changed);
+    let fresh = recipe.places.iter().map(|&place| &returned[place]);
+    let fresh = fresh.map(|tensor| Ok((Storage::of(tensor)?, Some(tensor.clone().unbind()))));
+    let mut results = fresh.collect::<PyResult<Vec<_>>>()?;
+    results.extend(changed.into_iter().map(|storage| (storage, None)));
     drop(returned);
 
     let mut state = shared.lock(py);
     let is_thorough = state.is_suspect();
-    for (&value, storage) in call.writes.iter().zip(&storages) {
-        if length(storage)? != state.slots[value].length {
+    for (&value, (storage, _)) in call.writes.iter().zip(&results) {
+        if storage.fields().length() != state.slots[value].length {
             state.ledger.discard(&destroyed);
             let kind = &call.origin.kind;
             return Err(PyRuntimeError::new_err(format!(
@@ -189,9 +191,11 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
         }
     }
     destroyed.iter().for_each(|&old| drop(state.uninstall(old)));
-    for (&value, storage) in call.writes.iter().zip(storages) {
+    for (&value, (storage, tensor)) in call.writes.iter().zip(results) {
         if !state.ledger.is_resident(value) {
-            state.install(value, &storage, is_thorough)?;
+            // A view would also hold its base, which would pass for a user.
+            state.slots[value].remade = tensor.filter(|_| storage.fields().users() == 2);
+            state.install(py, value, storage, is_thorough)?;
             let is_in_place = call.updates().any(|it| it.1 == value && destroyed.contains(&it.0));
             state.account.assume(state.ledger.bytes(value) * u64::from(!is_in_place), 0);
         }
@@ -211,7 +215,7 @@ impl State {
         loop {
             let room = self.allowance(0).saturating_sub(self.account.others());
             let slots = &self.slots;
-            let is_available = |value: ValueId| slots[value].is_available(py).unwrap_or(false);
+            let is_available = |value: ValueId| slots[value].is_available();
             let chain = self.ledger.chain(targets, room, is_available);
             let mut operands: Vec<_> =
                 chain.iter().flat_map(|&call| self.ledger.call(call).reads.clone()).collect();
@@ -252,7 +256,14 @@ impl State {
     ) -> PyResult<Bound<'py, PyAny>> {
         let slot = &self.slots[value];
         let storage = slot.storage.as_ref().ok_or_else(|| self.lost(value))?;
-        window.on(storage.bind(py), slot.source.as_ref().map_or(0, |source| source.skipped()))
+        let aliases = slot.handles.iter().filter_map(|&index| self.handle(index).tensor.as_ref());
+        let leaf = slot.source.as_ref().and_then(|source| Some(&source.leaf.as_ref()?.0));
+        if let Some(other) = slot.remade.iter().chain(aliases).chain(leaf).next()
+            && let Some(tensor) = window.beside(other.bind(py), storage)?
+        {
+            return Ok(tensor);
+        }
+        window.on(py, storage, slot.source.as_ref().map_or(0, |source| source.skipped()))
     }
 
     fn lost(&self, value: ValueId) -> PyErr {

@@ -8,12 +8,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::arguments::Window;
 use super::recorder::Recorder;
 use super::repeating::restore;
 use super::sources::{is_parameter, version};
 use super::state::State;
-use super::storages::Stored;
+use super::tensors::{Stored, Window};
 use super::torch::{torch, untraced};
 
 /// A claim on a value.
@@ -21,31 +20,17 @@ pub struct Handle {
     pub value: ValueId,
     keeper: Keeper,
     /// An alias of the tensor that was saved, until its value is dropped.
-    tensor: Option<Py<PyAny>>,
-    /// Read from that alias when it is first needed.
-    window: Option<Window>,
+    pub tensor: Option<Py<PyAny>>,
+    window: Window,
     /// The alias's version when it was dropped.
     last_version: u64,
 }
 
 impl Handle {
-    pub fn has_tensor(&self) -> bool {
-        self.tensor.is_some()
-    }
-
-    fn window(&self, py: Python) -> PyResult<Window> {
-        match (&self.tensor, &self.window) {
-            (Some(tensor), _) => Window::of(tensor.bind(py)),
-            (None, window) => Ok(window.as_ref().expect("it has one or the other").clone_ref(py)),
-        }
-    }
-
-    pub fn drop_tensor(&mut self, py: Python) -> PyResult<()> {
+    pub fn drop_tensor(&mut self, py: Python) {
         if let Some(tensor) = self.tensor.take() {
-            self.window = Some(Window::of(tensor.bind(py))?);
             self.last_version = version(tensor.bind(py));
         }
-        Ok(())
     }
 }
 
@@ -82,14 +67,12 @@ impl Saved {
             }
             _ => None,
         };
-        let content = match (value, keeper) {
-            (Some(value), Keeper::Autograd) => {
-                Content::Handle(state.add_handle(value, keeper, Some(alias()?), None))
+        let content = match value.zip(stored.as_ref()) {
+            Some((value, stored)) => {
+                let alias = (keeper == Keeper::Autograd).then(alias).transpose()?;
+                Content::Handle(state.add_handle(value, keeper, alias, stored.window()))
             }
-            (Some(value), Keeper::Deferred) => {
-                Content::Handle(state.add_handle(value, keeper, None, Some(Window::of(tensor)?)))
-            }
-            (None, _) => {
+            None => {
                 state.saved += 1;
                 drop(state);
                 // Autograd saves a weight itself, and so sees an assignment to its `data`. A deferred
@@ -176,7 +159,7 @@ impl Saved {
         let Content::Handle(index) = self.content else { return Ok(None) };
         let state = self.recorder.get().shared.lock(py);
         let handle = state.handle(index);
-        let window = handle.window(py)?;
+        let window = &handle.window;
         let found = (handle.value.index(), state.ledger.bytes(handle.value), window.layout(py)?);
         Ok(window.is_plain().then_some(found))
     }
@@ -202,8 +185,7 @@ impl Saved {
         let device = state.device.as_ref().map(|device| device.clone_ref(py));
         drop(state);
         let (args, kwargs) = recipe.bind(py, &mut |value, window| {
-            let window = Some(window.clone_ref(py));
-            let index = shared.lock(py).add_handle(value, Keeper::Deferred, None, window);
+            let index = shared.lock(py).add_handle(value, Keeper::Deferred, None, window.clone());
             let recorder = self.recorder.clone_ref(py);
             Ok(Bound::new(py, Self { recorder, content: Content::Handle(index), version: 0 })?
                 .into_any())
@@ -267,7 +249,7 @@ impl State {
         value: ValueId,
         keeper: Keeper,
         tensor: Option<Py<PyAny>>,
-        window: Option<Window>,
+        window: Window,
     ) -> usize {
         let index = self.handles.len();
         self.slots[value].handles.extend(tensor.is_some().then_some(index));
@@ -287,22 +269,19 @@ impl State {
 
     /// The value to keep for `keeper`, unless the tensor itself is to be held.
     fn value_to_keep(&mut self, stored: &Stored, keeper: Keeper) -> PyResult<Option<ValueId>> {
-        let is_ours = || PyResult::Ok(self.made_on(stored).is_some() || self.is_unclaimed(stored)?);
         if keeper == Keeper::Deferred {
-            return self.read(stored, &Window::of(&stored.tensor)?).map(Some);
+            return self.read(stored, &stored.window()).map(Some);
         }
-        if is_parameter(&stored.tensor)?
+        let made = self.made_on(stored);
+        if !(made.is_some() || self.is_unclaimed(stored))
             || self.written_sources.contains(&stored.key())
-            || !is_ours()?
+            || is_parameter(&stored.tensor)?
         {
             self.saved_sources.insert(stored.key());
             return Ok(None);
         }
         // A saved value is looked at when the step's code lets go of it.
-        let value = match self.made_on(stored) {
-            Some(value) => value,
-            None => self.written_unseen(&stored.storage, stored.is_on_host, None)?,
-        };
+        let value = made.map_or_else(|| self.claim(stored), Ok)?;
         self.ledger.hold(value);
         Ok(Some(value))
     }
@@ -319,7 +298,7 @@ impl State {
             let alias = || torch.alias.bind(py).call1((&torch.tensor_type, tensor));
             return Ok((if may_lend { tensor.clone() } else { alias()? }, version(tensor)));
         }
-        Ok((self.window_on(py, handle.value, &handle.window(py)?)?, handle.last_version))
+        Ok((self.window_on(py, handle.value, &handle.window)?, handle.last_version))
     }
 
     pub fn forget_saved(&mut self, index: Option<usize>) {
@@ -327,7 +306,7 @@ impl State {
         if let Some((index, handle)) =
             index.and_then(|index| Some((index, self.handles[index].take()?)))
         {
-            self.slots[handle.value].handles.retain(|&other| other != index);
+            self.slots[handle.value].handles.retain(|other| *other != index);
             self.ledger.let_go(handle.value, handle.keeper);
         }
     }

@@ -5,10 +5,12 @@ use std::ops::Range;
 use lowwater_record::ValueId;
 use pyo3::intern;
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
-use super::arguments::Window;
+use super::fields::Storage;
 use super::state::State;
-use super::storages::{Slot, Stored, is_exposed, length};
+use super::storages::Slot;
+use super::tensors::{Stored, Window};
 use super::torch::{torch, untraced};
 
 /// A copy of so few bytes is not worth avoiding.
@@ -48,7 +50,7 @@ pub fn base_of<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
 
 pub fn is_parameter(tensor: &Bound<PyAny>) -> PyResult<bool> {
     let parameter = torch(tensor.py())?.parameter_type.bind(tensor.py());
-    base_of(tensor)?.get_type().is_subclass(parameter)
+    Ok(tensor.get_type().is(parameter) || base_of(tensor)?.get_type().is_subclass(parameter)?)
 }
 
 pub fn version(tensor: &Bound<PyAny>) -> u64 {
@@ -57,16 +59,10 @@ pub fn version(tensor: &Bound<PyAny>) -> u64 {
     version.and_then(|version| version.extract()).unwrap_or(0)
 }
 
-fn span_of(stored: &Stored, window: &Window) -> PyResult<Range<usize>> {
-    let (py, length) = (stored.storage.py(), length(&stored.storage)?);
-    let bytes: usize = stored.tensor.getattr(intern!(py, "nbytes"))?.extract()?;
-    let span = if bytes == length { 0..length } else { window.span(py)? };
+fn span_of(stored: &Stored, window: &Window) -> Range<usize> {
+    let (length, span) = (stored.storage().length(), window.span());
     // Columns of one matrix share a source.
-    Ok(if 2 * span.len() > length {
-        0..length
-    } else {
-        span.start / ALIGNMENT * ALIGNMENT..span.end
-    })
+    if 2 * span.len() > length { 0..length } else { span.start / ALIGNMENT * ALIGNMENT..span.end }
 }
 
 impl State {
@@ -74,13 +70,13 @@ impl State {
         self.slots[value].source.as_ref().expect("it is listed as a source")
     }
 
-    fn sources_on(&self, stored: &Stored) -> Vec<ValueId> {
+    fn sources_on(&self, stored: &Stored) -> SmallVec<[ValueId; 2]> {
         self.by_storage.get(&stored.key()).cloned().unwrap_or_default()
     }
 
     /// The source that a call is about to read.
     pub fn read_source(&mut self, stored: &Stored, window: &Window) -> PyResult<ValueId> {
-        let (py, span) = (stored.storage.py(), span_of(stored, window)?);
+        let (py, span) = (stored.tensor.py(), span_of(stored, window));
         let covers = |&value: &ValueId| {
             let known = &self.source(value).span;
             known.start <= span.start && span.end <= known.end
@@ -96,7 +92,8 @@ impl State {
             self.collect(py)?;
         }
 
-        let (base, is_parameter) = (base_of(&stored.tensor)?, is_parameter(&stored.tensor)?);
+        let (base, is_on_host) = (base_of(&stored.tensor)?, stored.sort.is_on_host);
+        let (is_parameter, storage) = (is_parameter(&base)?, Storage::of(&stored.tensor)?);
         let is_transient = self.written_sources.contains(&stored.key());
         // Any other tensor has autograd nodes, which may hold us.
         let is_leaf = base.getattr(intern!(py, "is_leaf"))?.is_truthy()?;
@@ -107,9 +104,9 @@ impl State {
         let source = Source { span, is_copy: false, is_parameter, leaf, is_checked: false };
         let value = self.ledger.add_source();
         let source = Some(Box::new(source));
-        self.slots.push(Slot { is_on_host: stored.is_on_host, source, ..Slot::default() });
-        let is_open = self.is_unproven || !is_parameter && is_exposed(&stored.storage)?;
-        self.install(value, &stored.storage, stored.is_on_host && (is_open || self.is_suspect()))?;
+        self.slots.push(Slot { is_on_host, source, ..Slot::default() });
+        let is_open = self.is_unproven || !is_parameter && storage.is_exposed(py)?;
+        self.install(py, value, storage, is_on_host && (is_open || self.is_suspect()))?;
         if is_parameter {
             // So that it has one id, whatever becomes of the calls that read it.
             self.ledger.pin(value);
@@ -120,8 +117,8 @@ impl State {
     }
 
     /// A call is about to write to an outside storage. Returns the sources to copy first.
-    pub fn write_source(&mut self, stored: &Stored, window: &Window) -> PyResult<Vec<ValueId>> {
-        let span = span_of(stored, window)?;
+    pub fn write_source(&mut self, stored: &Stored, window: &Window) -> Vec<ValueId> {
+        let span = span_of(stored, window);
         self.written_sources.insert(stored.key());
         let mut to_copy = Vec::new();
         for value in self.sources_on(stored) {
@@ -133,7 +130,7 @@ impl State {
                 }
             }
         }
-        Ok(to_copy)
+        to_copy
     }
 
     /// Whether a root that is about to change is better copied than given up.
@@ -150,7 +147,7 @@ impl State {
             let slot = &self.slots[value];
             if let (Some(source), Some(storage)) = (&slot.source, &slot.storage)
                 && !(source.is_parameter || source.is_copy)
-                && is_exposed(storage.bind(py))?
+                && storage.is_exposed(py)?
             {
                 found.push((value, source.span.len() as u64));
             }
@@ -159,43 +156,35 @@ impl State {
     }
 
     /// The arguments of `copy_bytes` for `value`.
-    pub fn bytes_to_copy(
-        &self,
-        py: Python,
-        value: ValueId,
-    ) -> PyResult<Option<(Py<PyAny>, usize, usize)>> {
+    pub fn bytes_to_copy(&self, py: Python, value: ValueId) -> Option<(Storage, Range<usize>)> {
         let slot = &self.slots[value];
-        let Some(storage) = &slot.storage else { return Ok(None) };
-        let whole = 0..length(storage.bind(py))?;
-        let span = slot.source.as_ref().map_or(whole, |source| source.held_span());
-        Ok(Some((storage.clone_ref(py), span.start, span.end)))
+        let storage = slot.storage.as_ref()?;
+        let whole = 0..storage.fields().length();
+        Some((storage.clone_ref(py), slot.source.as_ref().map_or(whole, |it| it.held_span())))
     }
 
     /// Repeats read `copy` from now on, and later calls read the original as a new source.
-    pub fn replace_source(&mut self, value: ValueId, copy: &Bound<PyAny>) {
+    pub fn replace_source(&mut self, value: ValueId, copy: Storage) {
         if self.uninstall(value).is_some()
             && let Some(source) = &mut self.slots[value].source
         {
             (source.is_copy, source.leaf) = (true, None);
-            self.slots[value].storage = Some(copy.clone().unbind());
+            self.slots[value].storage = Some(copy);
         }
     }
 
     /// Notices sharded weights that have been freed until their backward.
-    pub fn poll_transient(&mut self, py: Python) -> PyResult<()> {
-        if self.transient.last().map(|&value| self.slots[value].is_available(py)).transpose()?
-            != Some(false)
-        {
-            return Ok(());
+    pub fn poll_transient(&mut self) {
+        if self.transient.last().is_none_or(|&value| self.slots[value].is_available()) {
+            return;
         }
         for value in std::mem::take(&mut self.transient) {
-            if self.slots[value].is_available(py)? {
+            if self.slots[value].is_available() {
                 self.transient.push(value);
             } else if self.ledger.is_resident(value) {
                 self.ledger.anchor_results_of(value);
             }
         }
-        Ok(())
     }
 
     /// Before control returns to the user, who may change them, takes each source's checksum.
@@ -207,7 +196,7 @@ impl State {
             let (Some(source), Some(storage)) = (&slot.source, &slot.storage) else { continue };
             if source.is_copy
                 || !self.ledger.has_readers(value)
-                || !self.slots[value].is_available(py)?
+                || !slot.is_available()
             {
                 continue;
             }
@@ -218,7 +207,7 @@ impl State {
                 self.ledger.spoil(value);
                 continue;
             }
-            let is_saved = self.saved_sources.contains(&(storage.as_ptr() as usize));
+            let is_saved = self.saved_sources.contains(&storage.fields().key());
             if !source.is_parameter && (!is_saved || source.span.len() as u64 <= LITERAL_BYTES) {
                 unsaved.push((source.span.len() as u64, value));
             }
@@ -260,9 +249,6 @@ impl State {
 }
 
 /// A new storage with some bytes of another.
-pub fn copy_bytes<'py>(
-    py: Python<'py>,
-    what: (Py<PyAny>, usize, usize),
-) -> PyResult<Bound<'py, PyAny>> {
-    untraced(torch(py)?.copy_bytes.bind(py), what)
+pub fn copy_bytes(py: Python, (storage, span): (Storage, Range<usize>)) -> PyResult<Storage> {
+    Storage::new(untraced(torch(py)?.copy_bytes.bind(py), (storage.object, span.start, span.end))?)
 }

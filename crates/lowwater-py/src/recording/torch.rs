@@ -6,15 +6,18 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 
+use super::fields;
+
 /// The attributes of `lowwater.torch.recording.bindings`, which documents them.
 #[derive(FromPyObject)]
 pub struct Torch {
     pub tensor_type: Py<PyAny>,
     pub parameter_type: Py<PyAny>,
     pub fake_type: Py<PyAny>,
-    pub strided_layout: Py<PyAny>,
     pub alias: Py<PyAny>,
-    pub storage_use_count: Py<PyAny>,
+    pub reinterpret: Py<PyAny>,
+    pub samples: Py<PyAny>,
+    pub sort_of: Py<PyAny>,
     pub is_outside_function: Py<PyAny>,
     pub default_dtype: Py<PyAny>,
     pub set_default_dtype: Py<PyAny>,
@@ -37,8 +40,10 @@ static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 
 /// Tells the recorder where torch's functions are.
 #[pyfunction]
-pub fn connect_torch(py: Python, bindings: Torch) {
+pub fn connect_torch(py: Python, bindings: Torch) -> PyResult<()> {
+    fields::find(py, &bindings.samples.call0(py)?.extract::<Vec<_>>(py)?)?;
     TORCH.get_or_init(py, || bindings);
+    Ok(())
 }
 
 pub fn torch(py: Python<'_>) -> PyResult<&'static Torch> {
@@ -55,12 +60,6 @@ impl Torch {
         let handler =
             |kind: &Bound<PyAny>| kind.getattr("__torch_dispatch__").ok().map(|it| it.as_ptr());
         !self.is_plain_type(kind) && handler(kind) != handler(self.tensor_type.bind(kind.py()))
-    }
-
-    pub fn is_tensor(&self, object: &Bound<PyAny>) -> bool {
-        let kind = object.get_type();
-        self.is_plain_type(&kind)
-            || kind.is_subclass(self.tensor_type.bind(kind.py())).unwrap_or(false)
     }
 }
 

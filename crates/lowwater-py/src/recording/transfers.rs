@@ -4,6 +4,7 @@ use lowwater_record::ValueId;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::fields::Storage;
 use super::state::{Shared, State};
 use super::torch::{torch, untraced};
 
@@ -35,7 +36,7 @@ pub fn reload(py: Python, shared: &Shared, value: ValueId) -> PyResult<()> {
     let mut state = shared.lock(py);
     let Some(far) = &mut state.slots[value].far else { return Ok(()) };
     far.transit = Some((call(&far.parcel, intern!(py, "read"), (&storage,))?, true));
-    state.put_on(value, &storage)?;
+    state.put_on(value, Storage::new(storage)?);
     state.supply(py, value)
 }
 
@@ -57,7 +58,7 @@ impl State {
             return self.ledger.forget_far(value);
         };
         let started = call(place, intern!(py, "reserve"), (slot.length,)).and_then(|parcel| {
-            let transit = Some((call(&parcel, intern!(py, "write"), (storage,))?, false));
+            let transit = Some((call(&parcel, intern!(py, "write"), (&storage.object,))?, false));
             Ok(Far { parcel, transit })
         });
         match started {

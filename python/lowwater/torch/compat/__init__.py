@@ -63,7 +63,7 @@ are_saved_tensor_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors
 without_subclasses: Callable[[], AbstractContextManager[Any]] = _C._DisableTorchDispatch
 no_torch_function: Any = _C._disabled_torch_function_impl
 is_forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
-storage_use_count: Callable[[int], int] = _C._storage_Use_Count
+is_zero_tensor: Callable[[torch.Tensor], bool] = TensorBase._is_zerotensor
 set_frame_hook: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
 reinterpret: Callable[..., torch.Tensor] = _C._dynamo.guards._reinterpret_tensor
 """Takes a plain tensor, a shape, strides and the elements to skip. No mode sees it."""

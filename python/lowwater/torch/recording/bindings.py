@@ -1,12 +1,14 @@
 """The parts of torch that the recorder, which is written in Rust, calls by these names."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from lowwater.torch import compat
+from lowwater.torch.compat.samples import samples
 from lowwater.torch.kernels import devices, execution, subclasses
 from lowwater.torch.recording import overwriting
 from lowwater.torch.recording.descriptions import describe
@@ -14,15 +16,14 @@ from lowwater.torch.running.far_tensor import FarTensor
 from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import CPU
 
-__all__ = ["describe"]
+__all__ = ["describe", "samples"]
 
 tensor_type = Tensor
 parameter_type = torch.nn.Parameter
 fake_type = compat.FakeTensor
-strided_layout = torch.strided
 alias = compat.make_subclass
 """Takes a type and a tensor. It is `detach`, unseen by any mode."""
-storage_use_count = compat.storage_use_count
+reinterpret = compat.reinterpret
 is_outside_function = compat.is_forward_grad_enabled
 """An `autograd.Function` turns forward-mode gradients off while its forward runs."""
 default_dtype, set_default_dtype = torch.get_default_dtype, torch.set_default_dtype
@@ -30,6 +31,41 @@ set_frame_hook = compat.set_frame_hook
 tend_heap = heap.note
 prepare_overwriting = overwriting.prepare
 empty_bytes, copy_bytes = execution.empty_bytes, execution.copy_bytes
+
+
+@dataclass(frozen=True)
+class Sort:
+    """What all tensors of one type and with the same dispatch keys share."""
+
+    dtype: torch.dtype
+    itemsize: int
+    is_strided: bool
+    is_stored: bool
+    """A window on one storage describes it."""
+    is_on_host: bool
+    is_zeros: bool
+    """Forward mode has tensors of zeros with no memory."""
+    is_conjugated: bool
+    is_negated: bool
+
+
+def sort_of(tensor: Tensor) -> Sort:
+    with compat.without_torch_function():
+        is_stored = not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        try:
+            tensor.untyped_storage()
+        except RuntimeError:
+            is_stored = False
+        return Sort(
+            tensor.dtype,
+            tensor.itemsize,
+            tensor.layout == torch.strided,
+            is_stored,
+            tensor.is_cpu,
+            compat.is_zero_tensor(tensor),
+            tensor.is_conj(),
+            tensor.is_neg(),
+        )
 
 
 def window(

@@ -187,8 +187,8 @@ def _connect() -> None:
     library = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
     try:
         _core.count_allocations(Path(torch.__file__).parent / "lib" / library)
+        _core.connect_torch(bindings)
     except RuntimeError as error:
         raise CaptureError(f"cannot count what torch allocates: {error}") from error
-    _core.connect_torch(bindings)
     heap.respect_cap()
     interception.watch_optimizers()
