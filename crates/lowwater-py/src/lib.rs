@@ -46,7 +46,7 @@ mod _core {
     #[pymodule_export]
     use super::recording::{
         Account, Course, Guide, Lowered, Needs, Recorder, Saved, Sightings, call_untraced,
-        connect_torch, count, count_allocations, prefer_huge_pages, uncount, uncounted, unpack,
+        connect_torch, count, count_allocations, pass_views, prefer_huge_pages, uncount, uncounted, unpack,
     };
     #[pymodule_export]
     use super::runtime::{Output, Runtime};

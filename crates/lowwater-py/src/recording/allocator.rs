@@ -2,7 +2,7 @@
 //!
 //! No prediction could cover every workspace, hook and extension. torch lets a program install an
 //! allocator, which is a C++ object. Ours has the default one's table of virtual functions, with
-//! two replaced. That relies on the Itanium C++ ABI, and on the first entries of `c10::Allocator`.
+//! two replaced. That relies on the order of the first entries of `c10::Allocator`.
 
 use std::ffi::c_void;
 use std::mem::transmute;
@@ -13,8 +13,8 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use super::account::{self, Verdict};
+use super::vtable::{self, Object};
 
-type Object = *const *const usize;
 type Allocate = unsafe extern "C-unwind" fn(Object, usize) -> DataPtr;
 type Deleter = unsafe extern "C" fn(*mut c_void);
 
@@ -26,12 +26,10 @@ struct DataPtr {
     device: usize,
 }
 
-/// A table starts with an offset and the type's name, before the entry that an object points at.
-const HEADER: usize = 2;
 /// After two destructors.
 const ALLOCATE: usize = 2;
 const RAW_DELETER: usize = 4;
-/// More than any version of torch has. The surplus is copied and never called.
+/// More than any version of torch has.
 const ENTRIES: usize = 16;
 
 struct Inner {
@@ -126,15 +124,13 @@ unsafe fn install(library: &std::path::Path) -> Result<(), Box<dyn std::error::E
             return Err("another library has replaced torch's CPU allocator".into());
         }
         let set = *c10.get::<Set>(b"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")?;
-        let table = std::slice::from_raw_parts((*default).sub(HEADER), HEADER + ENTRIES);
-        let table = table.to_vec().leak();
-        let entries = &mut table[HEADER..];
+        let (ours, entries) = vtable::imitate(default, ENTRIES);
         let deleter_of: unsafe extern "C" fn(Object) -> Deleter = transmute(entries[RAW_DELETER]);
         let inner_allocate = transmute::<usize, Allocate>(entries[ALLOCATE]);
         INNER.get_or_init(|| Inner { allocate: inner_allocate, deleter: deleter_of(default) });
         entries[ALLOCATE] = allocate as Allocate as usize;
         entries[RAW_DELETER] = raw_deleter as extern "C" fn(Object) -> Deleter as usize;
-        set(Box::leak(Box::new(entries.as_ptr())), 0);
+        set(ours, 0);
     }
     Ok(())
 }

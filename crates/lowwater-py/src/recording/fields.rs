@@ -113,6 +113,11 @@ impl<'a> TensorFields<'a> {
         is_tensor(object).then(|| Self(body(), PhantomData))
     }
 
+    /// `body` must be a `TensorImpl` that outlives the result.
+    pub unsafe fn at(body: usize) -> Self {
+        Self(body, PhantomData)
+    }
+
     /// Its dispatch keys and its type's number, which between them say what sort of tensor it is.
     pub fn sort(self) -> (u64, u16) {
         unsafe { (read(self.0, offsets().keys), read(self.0, offsets().dtype)) }

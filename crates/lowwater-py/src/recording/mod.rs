@@ -21,6 +21,8 @@ mod storages;
 mod tensors;
 mod torch;
 mod transfers;
+mod views;
+mod vtable;
 
 pub use account::{Account, count, uncount, uncounted};
 pub use allocator::{count_allocations, prefer_huge_pages};
@@ -29,3 +31,4 @@ pub use operators::Sightings;
 pub use recorder::Recorder;
 pub use saving::{Saved, unpack};
 pub use torch::{call_untraced, connect_torch};
+pub use views::pass_views;

@@ -14,6 +14,7 @@ from torch import nn
 from lowwater import _core
 from lowwater.errors import BudgetError, CaptureError
 from lowwater.torch import compat
+from lowwater.torch.compat.views import views
 from lowwater.torch.kernels import devices
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.outcome import Outcome
@@ -184,10 +185,13 @@ class Scope:
 @cache
 def _connect() -> None:
     """What these install stays for the life of the process, and does nothing outside a scope."""
-    library = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
+    name = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
+    library = Path(torch.__file__).parent / "lib" / name
     try:
-        _core.count_allocations(Path(torch.__file__).parent / "lib" / library)
+        _core.count_allocations(library)
         _core.connect_torch(bindings)
+        if (known := views()) is not None:
+            _core.pass_views(library, Step, known)
     except RuntimeError as error:
         raise CaptureError(f"cannot count what torch allocates: {error}") from error
     heap.respect_cap()
