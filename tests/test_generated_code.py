@@ -13,9 +13,15 @@ from lowwater.torch.kernels import operators
 
 X, aten = torch.rand(3, 3), torch.ops.aten
 ARGUMENTS = {
+    "_log_softmax": (X, 1, False),
+    "_scaled_dot_product_flash_attention_for_cpu": (X[None, None],) * 3,
+    "_softmax": (X, 1, False),
+    "add_": (X.clone(), 2),
     "addmm": (X, X, X),
     "bmm": (X[None], X[None]),
     "cat": ([X, X], 1),
+    "convolution": (X[None], X[..., None], None, [1], [0], [1], False, [0], 1),
+    "embedding": (X, torch.tensor([1])),
     "expand": (X, [2, 3, 3]),
     "mean": (X, [1], True),
     "native_layer_norm": (X, [3], None, None, 1e-5),

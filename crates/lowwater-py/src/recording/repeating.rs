@@ -66,6 +66,7 @@ pub fn catch_up(py: Python, shared: &Shared) -> PyResult<()> {
 type Guard<'py> = Option<Bound<'py, PyAny>>;
 
 fn close(guard: Guard) -> PyResult<()> {
+    let guard = guard.filter(|it| !it.is_none());
     guard.map_or(Ok(()), |it| untraced(&it.getattr(intern!(it.py(), "close"))?, ()).map(drop))
 }
 

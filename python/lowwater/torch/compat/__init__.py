@@ -38,6 +38,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 aten: Any = torch.ops.aten
 _C: Any = torch._C
 TensorBase: Any = _C.TensorBase
+nn: Any = _C._nn
 _BATCHED = _C._dispatch_key_parse("VmapMode")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 IS_PARAMETER = "_is_param"
@@ -48,6 +49,8 @@ Node = Any
 without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 without_autocast: Callable[[], AbstractContextManager[Any]] = _C._DisableAutocast
 without_torch_function: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunction
+is_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
+has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
 is_graph_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 running_node: Callable[[], Node] = _C._current_autograd_node
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr

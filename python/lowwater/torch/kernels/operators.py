@@ -53,14 +53,16 @@ FILLS = {
 }
 """What each fills its result with. They need only the shape of their operand."""
 _FUNCTIONS = """
-    add.Tensor add.out addmm bmm cat clone div.Tensor div.out mean.dim mm mul.Tensor mul.out
-    native_layer_norm neg neg.out pow.Tensor_Scalar relu rsqrt rsqrt.out sub.Tensor sub.out
-    sum.dim_IntList t transpose.int unsqueeze
+    _log_softmax _scaled_dot_product_flash_attention_for_cpu _softmax add.Tensor add.out addmm bmm
+    cat clone convolution div.Tensor div.out embedding mean.dim mm mul.Tensor mul.out
+    native_layer_norm neg neg.out pow.Tensor_Scalar relu relu_ rsqrt rsqrt.out sigmoid sub.Tensor
+    sub.out sum.dim_IntList t tanh transpose.int unsqueeze
 """
-_METHODS = "detach expand permute view"
+_METHODS = "add_.Tensor detach expand permute view"
+_LAYERS = "gelu silu"
 BINDINGS: dict[Any, Callable[..., Any]] = {
     attrgetter(name if "." in name else f"{name}.default")(aten): getattr(owner, name.split(".")[0])
-    for owner, names in ((torch, _FUNCTIONS), (compat.TensorBase, _METHODS))
+    for owner, names in ((torch, _FUNCTIONS), (compat.TensorBase, _METHODS), (compat.nn, _LAYERS))
     for name in names.split()
 }
 """torch's own functions read their arguments in a fraction of the time that an operator takes."""
@@ -101,20 +103,21 @@ def is_staged(op: object) -> bool:
 
 
 def may_draw(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if op.namespace not in ("aten", "prims"):  # A custom operator seldom says that it is random.
-        return True
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    if (dropout := _dropout_argument(op)) is None:
-        return True
-    position, default = dropout
+    position, default = _dropout_argument(op)
+    if position is None:
+        return bool(default)
     return bool((args[position] if position < len(args) else kwargs.get("dropout_p", default)) != 0)
 
 
 @cache
-def _dropout_argument(op: OpOverload) -> tuple[int, float] | None:
+def _dropout_argument(op: OpOverload) -> tuple[int | None, float]:
+    """Its position and default. With no such argument, whether the operator draws."""
+    if op.namespace not in ("aten", "prims"):  # A custom operator seldom says that it is random.
+        return None, True
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return None, False
     declared = enumerate(compat.schema(op).arguments)
-    return next(((at, a.default_value) for at, a in declared if a.name == "dropout_p"), None)
+    return next(((at, a.default_value) for at, a in declared if a.name == "dropout_p"), (None, True))
 
 
 def mutated(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -94,12 +94,15 @@ def checksum(storage: UntypedStorage, start: int, stop: int) -> int:
         return int(words.sum()) % 2**64
 
 
-def as_recorded() -> ExitStack:
+def as_recorded() -> ExitStack | None:
     """Until it is closed, what has had its say is off: autocast, `vmap` and function modes."""
+    is_transformed = compat.is_transformed()
+    if not (is_transformed or compat.is_autocast_on() or compat.has_function_modes()):
+        return None
     guards = ExitStack()
     guards.enter_context(compat.without_autocast())
     guards.enter_context(compat.without_torch_function())
-    if compat.is_transformed():
+    if is_transformed:
         guards.enter_context(compat.without_transforms())
     return guards
 

@@ -34,7 +34,7 @@ def draw_repeatably(
     """Run a random operator. Also returns a kernel that draws the same numbers again."""
     kwargs = kwargs or {}
     if not operators.may_draw(op, args, kwargs):
-        return op(*args, **kwargs), None
+        return operators.quickest(op)(*args, **kwargs), None
     tensors = (arg.device for arg in leaves(args) if isinstance(arg, Tensor))
     device = kwargs.get("device") or next(tensors, CPU)
     if device.type == "meta":
