@@ -6,15 +6,19 @@
 //!
 //! What happened is a [`Course`]. [`Lowered`] makes it a graph for [`lowwater::plan()`], and
 //! the checked schedule into a [`Guide`], which a later step follows while its calls match.
+//!
+//! A [`Pool`] keeps the memory of a step's tensors from growing the process beyond their peak.
 
 mod course;
 mod fingerprint;
 mod guide;
 mod ledger;
 mod lowering;
+mod pool;
 
 pub use course::{Call, CallId, Course, Event, Needs, Origin, Others, ValueId, Work};
 pub use fingerprint::Fingerprint;
 pub use guide::Guide;
 pub use ledger::{Chores, Keeper, Ledger, Made};
 pub use lowering::Lowered;
+pub use pool::Pool;

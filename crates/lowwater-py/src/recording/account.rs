@@ -39,7 +39,6 @@ pub struct Counters {
     is_scope: AtomicBool,
     /// It is about a device, whose gauge reports to it.
     is_gauged: AtomicBool,
-    returns_pages: bool,
     relief: Mutex<Weak<Shared>>,
 }
 
@@ -57,12 +56,11 @@ pub fn current() -> Option<Arc<Counters>> {
     current.ok().flatten().filter(|account| account.is_active.load(Relaxed))
 }
 
-/// The block at `address` is freed, or is no longer any step's concern. Returns its bytes if its
-/// pages are to go back to the system with it.
-pub fn discharge(address: usize) -> Option<u64> {
-    let (bytes, account) = BLOCKS.lock().remove(&address)?;
-    account.live.fetch_sub(bytes, Relaxed);
-    account.returns_pages.then_some(bytes)
+/// The block at `address` is freed, or is no longer any step's concern.
+pub fn discharge(address: usize) {
+    if let Some((bytes, account)) = BLOCKS.lock().remove(&address) {
+        account.live.fetch_sub(bytes, Relaxed);
+    }
 }
 
 impl Counters {
@@ -209,15 +207,9 @@ pub struct Account(pub Arc<Counters>);
 
 #[pymethods]
 impl Account {
-    /// With `returns_pages`, no large block leaves a hole in the heap, which is slower.
     #[new]
-    #[pyo3(signature = (returns_pages=false))]
-    fn new(returns_pages: bool) -> Self {
-        Self(Arc::new(Counters {
-            threshold: u64::MAX.into(),
-            returns_pages,
-            ..Counters::default()
-        }))
+    fn new() -> Self {
+        Self(Arc::new(Counters { threshold: u64::MAX.into(), ..Counters::default() }))
     }
 
     /// Counts this thread's allocations until `leave`. A scope is not displaced by a backward.

@@ -7,12 +7,12 @@
 use std::ffi::c_void;
 use std::mem::transmute;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use super::account::{self, Verdict};
+use super::pooling;
 use super::vtable::{self, Object};
 
 type Allocate = unsafe extern "C-unwind" fn(Object, usize) -> DataPtr;
@@ -37,29 +37,30 @@ struct Inner {
     deleter: Deleter,
 }
 
-const RETURNED_FROM: u64 = 128 << 10;
 const HUGE_FROM: usize = 4 << 20;
 
-static WANTS_HUGE_PAGES: AtomicBool = AtomicBool::new(false);
 static INNER: OnceLock<Inner> = OnceLock::new();
 
 unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
     let inner = INNER.get().expect("it is set before the allocator is installed");
     let account = account::current().filter(|_| bytes > 0);
     let verdict = account.as_ref().map_or(Verdict::Ignore, |it| it.admit(bytes as u64));
-    // No machine has this much, so torch raises its own error for lack of memory.
-    let asked = if verdict == Verdict::Refuse { isize::MAX as usize } else { bytes };
+    let pooled = (verdict == Verdict::Count).then(|| pooling::take(bytes)).flatten();
+    let asked = match verdict {
+        // No machine has this much, so torch raises its own error for lack of memory.
+        Verdict::Refuse => isize::MAX as usize,
+        _ if pooled.is_some() => 0,
+        _ => bytes,
+    };
     // SAFETY: the default allocator has no state, so it does not look at `this`.
     let mut data = unsafe { (inner.allocate)(this, asked) };
-    for word in data.owner.iter_mut().filter(|word| **word == inner.deleter as usize) {
-        *word = delete as Deleter as usize;
+    data.address = pooled.unwrap_or(data.address);
+    for word in &mut data.owner {
+        let is_deleter = *word == inner.deleter as usize;
+        *word = if is_deleter { delete as Deleter as usize } else { data.address };
     }
-    if bytes >= HUGE_FROM && WANTS_HUGE_PAGES.load(Relaxed) {
-        // SAFETY: the block has that many bytes, and the advice changes none of them.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            advise(data.address, bytes, libc::MADV_HUGEPAGE)
-        };
+    if bytes >= HUGE_FROM && pooling::is_closed() {
+        prefer_huge_pages(data.address, bytes);
     }
     if let Some(account) = account.filter(|_| verdict == Verdict::Count) {
         account.charge(data.address, bytes as u64);
@@ -68,35 +69,22 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
 }
 
 unsafe extern "C" fn delete(address: *mut c_void) {
-    // glibc keeps freed blocks of up to 32 MiB resident, and often cannot use the holes again.
-    if let Some(_bytes @ RETURNED_FROM..) = account::discharge(address as usize) {
-        // SAFETY: the block has that many bytes, and nobody wants them.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            advise(address as usize, _bytes as usize, libc::MADV_DONTNEED)
-        };
-    }
-    if let Some(inner) = INNER.get() {
-        // SAFETY: every block that reaches us came from the default allocator.
+    account::discharge(address as usize);
+    if let Some(inner) = INNER.get().filter(|_| !pooling::give_back(address)) {
+        // SAFETY: every other block that reaches us came from the default allocator.
         unsafe { (inner.deleter)(address) }
     }
 }
 
-/// Tells the kernel of the whole pages inside a block.
-#[cfg(target_os = "linux")]
-unsafe fn advise(address: usize, bytes: usize, advice: libc::c_int) {
-    // SAFETY: the caller answers for the block and the advice.
+/// With no pool a large block is mapped afresh, and faulting its pages in one by one is slow.
+fn prefer_huge_pages(_address: usize, _bytes: usize) {
+    // SAFETY: the advice changes no byte.
+    #[cfg(target_os = "linux")]
     unsafe {
         let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        let (start, end) = (address.next_multiple_of(page), (address + bytes) / page * page);
-        libc::madvise(start as *mut c_void, end - start, advice);
+        let (start, end) = (_address.next_multiple_of(page), (_address + _bytes) / page * page);
+        libc::madvise(start as *mut c_void, end - start, libc::MADV_HUGEPAGE);
     }
-}
-
-/// For when every large block is mapped afresh: faulting its pages in one by one is then slow.
-#[pyfunction]
-pub fn prefer_huge_pages() {
-    WANTS_HUGE_PAGES.store(true, Relaxed);
 }
 
 extern "C" fn raw_deleter(_this: Object) -> Deleter {
@@ -123,6 +111,7 @@ unsafe fn install(library: &std::path::Path) -> Result<(), Box<dyn std::error::E
         if c10.get::<Get>(b"_ZN3c1015GetCPUAllocatorEv")?() != default {
             return Err("another library has replaced torch's CPU allocator".into());
         }
+        pooling::connect(&c10)?;
         let set = *c10.get::<Set>(b"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")?;
         let (ours, entries) = vtable::imitate(default, ENTRIES);
         let deleter_of: unsafe extern "C" fn(Object) -> Deleter = transmute(entries[RAW_DELETER]);

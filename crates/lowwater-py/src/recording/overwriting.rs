@@ -8,8 +8,12 @@ use super::state::State;
 const LEAST_BYTES: u64 = 256 << 10;
 
 impl State {
-    pub fn is_large(&self, index: usize) -> bool {
-        self.ledger.bytes(self.handle(index).value) >= LEAST_BYTES
+    /// Once a backward has been measured, a node with room for a separate gradient is left alone.
+    pub fn is_worth_overwriting(&self, index: usize) -> bool {
+        let bytes = self.ledger.bytes(self.handle(index).value);
+        let expected = self.ledger.expected_of_node().unwrap_or(self.backward_bytes);
+        let needed = self.account.live() + expected + bytes;
+        bytes >= LEAST_BYTES && !(self.is_backward_measured && needed <= self.limit.bytes)
     }
 
     /// A value that is wanted again is given up only for lack of room. Either way the course notes

@@ -230,9 +230,10 @@ impl Recorder {
         Ok(())
     }
 
-    /// With a gauge and no guide, this much room is made before each unpacking.
-    fn set_backward_bytes(&self, py: Python, bytes: u64) {
-        self.shared.lock(py).backward_bytes = bytes;
+    /// The most that a node is expected to allocate, and whether an earlier backward showed that.
+    fn set_backward_bytes(&self, py: Python, bytes: u64, is_measured: bool) {
+        let mut state = self.shared.lock(py);
+        (state.backward_bytes, state.is_backward_measured) = (bytes, is_measured);
     }
 
     /// Follows the first of `guides` that agrees with the step.

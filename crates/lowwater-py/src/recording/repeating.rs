@@ -156,18 +156,19 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
 
     let mut changed = Vec::new();
     for (old, bytes) in call.changes.iter().zip(to_copy) {
-        changed.push(match destroyed.contains(old) {
-            true => bytes.0,
-            false => copy_bytes(py, bytes)?,
-        });
+        let storage = if destroyed.contains(old) { bytes.0 } else { copy_bytes(py, bytes)? };
+        changed.push((storage, None));
     }
-    let (args, kwargs) = recipe.bind(py, &mut |value, window| match call
-        .changes
-        .iter()
-        .position(|&old| old == value)
-    {
-        Some(index) => window.on(py, &changed[index], 0),
-        None => shared.lock(py).window_on(py, value, window),
+    let (args, kwargs) = recipe.bind(py, &mut |value, window| {
+        let Some(index) = call.changes.iter().position(|&old| old == value) else {
+            return shared.lock(py).window_on(py, value, window);
+        };
+        let tensor = match destroyed.contains(&value) {
+            true => shared.lock(py).window_on(py, value, window)?,
+            false => window.on(py, &changed[index].0, 0)?,
+        };
+        changed[index].1 = Some(tensor.clone().unbind());
+        Ok(tensor)
     })?;
     let outcome = recipe.run(args, kwargs);
     let mut returned = Vec::new();
@@ -175,7 +176,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
     let fresh = recipe.places.iter().map(|&place| &returned[place]);
     let fresh = fresh.map(|tensor| Ok((Storage::of(tensor)?, Some(tensor.clone().unbind()))));
     let mut results = fresh.collect::<PyResult<Vec<_>>>()?;
-    results.extend(changed.into_iter().map(|storage| (storage, None)));
+    results.extend(changed);
     drop(returned);
 
     let mut state = shared.lock(py);
@@ -202,8 +203,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
         }
     }
     state.ledger.repeated(id, &destroyed);
-    state.collect(py)?;
-    state.tend_heap(py)
+    state.collect(py)
 }
 
 impl State {

@@ -232,7 +232,7 @@ pub fn unpack<'py>(packed: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     }
     let tensor = saved.get().tensor(py, true)?;
     if let Content::Handle(index) = saved.get().content
-        && recorder.get().shared.lock(py).is_large(index)
+        && recorder.get().shared.lock(py).is_worth_overwriting(index)
     {
         untraced(torch(py)?.prepare_overwriting.bind(py), (saved, &tensor))?;
     }

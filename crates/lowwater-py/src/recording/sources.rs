@@ -194,10 +194,7 @@ impl State {
         for value in self.slots.indices() {
             let slot = &self.slots[value];
             let (Some(source), Some(storage)) = (&slot.source, &slot.storage) else { continue };
-            if source.is_copy
-                || !self.ledger.has_readers(value)
-                || !slot.is_available()
-            {
+            if source.is_copy || !self.ledger.has_readers(value) || !slot.is_available() {
                 continue;
             }
             // On another device a checksum would wait for all the work that is queued.

@@ -59,8 +59,10 @@ pub struct State {
     pub place: Option<Py<PyAny>>,
     /// A transfer has failed where nothing could be raised.
     pub failure: Option<PyErr>,
-    /// With a gauge and no guide, the room to make before each unpacking.
+    /// The most that a node is expected to allocate. With a gauge and no guide, this much room is
+    /// made before each unpacking.
     pub backward_bytes: u64,
+    pub is_backward_measured: bool,
     pub slots: IndexVec<ValueId, Slot>,
     pub recipes: IndexVec<CallId, Option<Arc<Recipe>>>,
     /// The value on each storage or, for one from outside, the sources that are parts of it.
@@ -92,7 +94,6 @@ pub struct State {
     pub polls: usize,
     polled_at: u64,
     unread_bytes: u64,
-    tended_at: u64,
 }
 
 /// What the recorder, its saved tensors and the allocator share.
@@ -119,6 +120,7 @@ impl Shared {
             place: None,
             failure: None,
             backward_bytes: 0,
+            is_backward_measured: false,
             slots: IndexVec::new(),
             recipes: IndexVec::new(),
             by_storage: FxHashMap::default(),
@@ -139,7 +141,6 @@ impl Shared {
             polls: 0,
             polled_at: 0,
             unread_bytes: 0,
-            tended_at: account.total(),
         };
         let shared = Arc::new(Self {
             state: Mutex::new(state),
@@ -297,18 +298,6 @@ impl State {
         self.read_gauge(py)
     }
 
-    /// Every so often the C heap may give its holes back.
-    pub fn tend_heap(&mut self, py: Python) -> PyResult<()> {
-        const PERIOD_BYTES: u64 = 4 << 20;
-        let (account, allocated) =
-            (&self.account, self.account.total().saturating_sub(self.tended_at));
-        if allocated >= PERIOD_BYTES && self.device.is_none() {
-            self.tended_at += allocated;
-            untraced(torch(py)?.tend_heap.bind(py), (allocated, account.live(), account.peak()))?;
-        }
-        Ok(())
-    }
-
     /// Ends the latest moment, and returns the other bytes with which the next begins.
     pub fn end_moment(&mut self, py: Python, polls_all: bool) -> PyResult<u64> {
         if let Some(error) = self.failure.take() {
@@ -329,7 +318,6 @@ impl State {
             self.polled_at = total;
             self.poll(py, polls_all)?;
         }
-        self.tend_heap(py)?;
         self.account.take_others_peak();
         Ok(self.account.others())
     }

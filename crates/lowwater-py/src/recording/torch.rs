@@ -31,7 +31,6 @@ pub struct Torch {
     pub as_recorded: Py<PyAny>,
     pub addresses: Py<PyAny>,
     pub running_sequence_number: Py<PyAny>,
-    pub tend_heap: Py<PyAny>,
     pub prepare_overwriting: Py<PyAny>,
     pub free_bytes: Py<PyAny>,
 }

@@ -131,9 +131,11 @@ unsafe fn install(
             dispatch: transmute::<usize, Dispatch>(entries[DISPATCH]),
             redispatch: transmute::<usize, BoxedKernel>(*wrapped(&views.redispatch).add(1)),
             mode_count: *c10.get(b"_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv")?,
-            mode_at: *c10.get(b"_ZN3c104impl20TorchDispatchModeTLS12get_stack_atEl").or_else(|_| {
-                c10.get(b"_ZN3c104impl20TorchDispatchModeTLS12get_stack_atEx") // macOS
-            })?,
+            mode_at: *c10.get(b"_ZN3c104impl20TorchDispatchModeTLS12get_stack_atEl").or_else(
+                |_| {
+                    c10.get(b"_ZN3c104impl20TorchDispatchModeTLS12get_stack_atEx") // macOS
+                },
+            )?,
             set_excluded: *c10
                 .get(b"_ZN3c104impl29tls_set_dispatch_key_excludedENS_11DispatchKeyEb")?,
             views,

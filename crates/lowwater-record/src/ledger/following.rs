@@ -160,6 +160,12 @@ impl Ledger {
         self.expected_at(self.now().checked_sub(1)?)
     }
 
+    /// The same, by the node that has just unpacked something, which may first unpack two more.
+    pub fn expected_of_node(&self) -> Option<u64> {
+        let latest = self.now().checked_sub(1).filter(|_| !self.following.ignores_sizes)?;
+        (latest..latest + 3).filter_map(|moment| self.expected_at(moment)).max()
+    }
+
     fn expected_at(&self, moment: usize) -> Option<u64> {
         let course = &self.guide()?.course;
         let moment = course.moments.get(moment)?;

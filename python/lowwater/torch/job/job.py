@@ -22,7 +22,7 @@ from lowwater.torch.planning.budget import Budget
 from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.planning.settings import Settings
-from lowwater.torch.running.heap import heap
+from lowwater.torch.running import heap
 from lowwater.torch.running.places import Offload
 from lowwater.torch.running.stream import Stream
 from lowwater.torch.trace import CPU

@@ -117,7 +117,8 @@ def _dropout_argument(op: OpOverload) -> tuple[int | None, float]:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return None, False
     declared = enumerate(compat.schema(op).arguments)
-    return next(((at, a.default_value) for at, a in declared if a.name == "dropout_p"), (None, True))
+    found = ((at, a.default_value) for at, a in declared if a.name == "dropout_p")
+    return next(found, (None, True))
 
 
 def mutated(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -13,7 +13,6 @@ from lowwater.torch.kernels import devices, execution, subclasses
 from lowwater.torch.recording import overwriting
 from lowwater.torch.recording.descriptions import describe
 from lowwater.torch.running.far_tensor import FarTensor
-from lowwater.torch.running.heap import heap
 from lowwater.torch.trace import CPU
 
 __all__ = ["describe", "samples"]
@@ -28,7 +27,6 @@ is_outside_function = compat.is_forward_grad_enabled
 """An `autograd.Function` turns forward-mode gradients off while its forward runs."""
 default_dtype, set_default_dtype = torch.get_default_dtype, torch.set_default_dtype
 set_frame_hook = compat.set_frame_hook
-tend_heap = heap.note
 prepare_overwriting = overwriting.prepare
 empty_bytes, copy_bytes = execution.empty_bytes, execution.copy_bytes
 

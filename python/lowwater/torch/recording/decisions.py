@@ -212,7 +212,7 @@ class Decisions:
         self._outcome.foreseen_floor = max(self._outcome.foreseen_floor, known.needs.floor)
         step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
-        step.set_backward_bytes(int(known.needs.growth * growth))
+        step.set_backward_bytes(int(known.needs.growth * growth), known.sightings > 0)
         self._slicer.expect(known.slicing.lifted_bytes)
         if seeds is None:
             return
@@ -257,7 +257,7 @@ class Decisions:
     def _foresee(self, seeds: Sequence[Seed], needs: _core.Needs, outputs_bytes: int) -> None:
         step, limit = self._step, self._limit
         hard = limit.bytes
-        step.set_backward_bytes(_NODE_RESULTS * needs.largest + self._largest_weight)
+        step.set_backward_bytes(_NODE_RESULTS * needs.largest + self._largest_weight, False)
         if not limit.is_lowest:
             # A share can only turn out larger than this.
             step.set_limit(max(self._budget_for(needs.plain) - CALLERS_SCALARS, 0), 0, False)
@@ -358,7 +358,8 @@ class Decisions:
             return False
         is_off = abs(needs.plain - known.needs.plain) > _MISJUDGED * needs.plain
         is_followed = known.planned is not None and self._step.follows(known.planned.guide)
-        return (is_off and not known.sightings) or (is_followed and self._step.has_improvised)
+        is_guess = not known.sightings and (is_off or known.planned is None)
+        return is_guess or (is_followed and self._step.has_improvised)
 
     def _measured(
         self, course: _core.Course, needs: _core.Needs, old: Known | None, is_same: bool

@@ -21,7 +21,7 @@ from lowwater.torch.planning.outcome import Outcome
 from lowwater.torch.recording import bindings, gauges, interception
 from lowwater.torch.recording.rehearsal import Seed
 from lowwater.torch.recording.step import Step
-from lowwater.torch.running.heap import heap
+from lowwater.torch.running import heap
 
 _opened = 0
 
@@ -51,8 +51,8 @@ class Scope:
         _connect()
         if courses.limit.library_bytes is None and (card := devices.likely_card(device)):
             courses.limit.library_bytes = devices.start_libraries(card)
-        # Until gradients and optimizer state exist, nobody knows how much memory is spare.
-        account = _core.Account(returns_pages=not courses.recent)
+        heap.begin(courses)
+        account = _core.Account()
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
         self.step = Step(self._context, device)
@@ -66,7 +66,6 @@ class Scope:
         self.step.meet_inputs()
         global _opened
         _opened += 1
-        heap.start_step()
         interception.while_open.__enter__()
         interception.thread.scope = self
         self._push()
@@ -100,6 +99,7 @@ class Scope:
             self.step.stop_counting()
             if isinstance(error, BudgetError) or step.was_refused:
                 step.roll_back()
+                heap.rest(may_keep=False)
             if error is not None and step.was_refused:
                 raise step.decisions.out_of_memory() from error
 
@@ -194,5 +194,4 @@ def _connect() -> None:
             _core.pass_views(library, Step, known)
     except RuntimeError as error:
         raise CaptureError(f"cannot count what torch allocates: {error}") from error
-    heap.respect_cap()
     interception.watch_optimizers()

@@ -23,6 +23,7 @@ from lowwater.torch.recording.journal import Journal
 from lowwater.torch.recording.origins import ModuleNames
 from lowwater.torch.recording.packing import SavedSubclass
 from lowwater.torch.recording.rehearsal import Gradients, Seed
+from lowwater.torch.running import heap
 from lowwater.torch.running.far_tensor import FarTensor, SavedFar
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import CPU, main_device
@@ -222,6 +223,10 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self.leave_backward()
         if self.saved == self.slicer.outliving:
             _waiting.discard(self)
+        courses = self._context.courses
+        # Until gradients and optimizer state exist, nobody knows how much memory is spare.
+        is_measured = any(known.sightings for known in courses.recent)
+        heap.rest(may_keep=is_measured and courses.settings.total is None)
         gauge = self._context.gauge
         self.decisions.conclude(self._tolerance + (gauge.margin if gauge else 0))
 

@@ -17,14 +17,14 @@ from torch import Tensor
 from lowwater.progress import progress
 from lowwater.torch import compat
 from lowwater.torch.kernels import devices, execution, operators
-from lowwater.torch.running import draws, source
-from lowwater.torch.running.heap import heap
+from lowwater.torch.running import draws, heap, source
 from lowwater.torch.trace import CPU, Call, Ref, Value, leaves
 
 T = TypeVar("T")
 
 _SCALARS = 32
 """Bytes that a kernel may spend on wrapping its scalar arguments."""
+_BYTES_BETWEEN_TRIMS = 32 << 20
 _PARTICULAR = re.compile("assert|attention|multinomial|embedding_bag|ctc|repeat_interleave")
 
 
@@ -97,12 +97,15 @@ def usages(
 
     def measure_all(report: Callable[[float], None]) -> None:
         # Largest first, so that the holes which one leaves in the heap can take the next.
-        order = sorted(unseen, key=size, reverse=True)
+        order, untrimmed = sorted(unseen, key=size, reverse=True), 0
         for done, key in enumerate(order):
             report(done / len(order))
             measure = partial(_measure_unless_implied, unseen[key], values, real, device)
             found[key] = remembered(key, measure)
-            heap.note(size(key), 0, size(order[0]))
+            untrimmed += size(key)
+            if untrimmed > max(size(order[0]), _BYTES_BETWEEN_TRIMS):
+                heap.trim()
+                untrimmed = 0
 
     if unseen:
         with progress("measuring kernels") as report:
