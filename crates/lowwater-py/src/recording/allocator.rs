@@ -45,12 +45,13 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
     let inner = INNER.get().expect("it is set before the allocator is installed");
     let account = account::current().filter(|_| bytes > 0);
     let verdict = account.as_ref().map_or(Verdict::Ignore, |it| it.admit(bytes as u64));
-    let pooled = (verdict == Verdict::Count).then(|| pooling::take(bytes)).flatten();
-    let asked = match verdict {
+    let (pooled, asked) = match verdict {
         // No machine has this much, so torch raises its own error for lack of memory.
-        Verdict::Refuse => isize::MAX as usize,
-        _ if pooled.is_some() => 0,
-        _ => bytes,
+        Verdict::Refuse => (None, isize::MAX as usize),
+        _ => match pooling::take(bytes, verdict == Verdict::Count) {
+            Some(address) => (Some(address), 0),
+            None => (None, bytes),
+        },
     };
     // SAFETY: the default allocator has no state, so it does not look at `this`.
     let mut data = unsafe { (inner.allocate)(this, asked) };

@@ -88,8 +88,7 @@ impl<'py> Dispatched<'_, 'py> {
         let (py, shared) = (recorder.py(), &recorder.get().shared);
         let state = shared.lock(py);
         let (sightings, device) = (state.sightings.clone_ref(py), state.gauge.is_some());
-        let (structure, expected) =
-            (state.ledger.structure_with(self.key()), state.ledger.expected_of_call());
+        let structure = state.ledger.structure_with(self.key());
         drop(state);
 
         for tensor in &operands.outside {
@@ -101,6 +100,7 @@ impl<'py> Dispatched<'_, 'py> {
                 untraced(&recorder.getattr("estimate")?, (self.function, self.args, self.kwargs))?
                     .extract()
             };
+            let expected = shared.lock(py).ledger.expected_of_call();
             let bytes = expected.map_or_else(estimate, Ok)?;
             shared.lock(py).make_room(py, bytes)?;
         }

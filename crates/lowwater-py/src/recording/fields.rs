@@ -4,6 +4,7 @@
 
 use std::marker::PhantomData;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Acquire};
 
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
@@ -26,9 +27,11 @@ pub struct Sample {
     address: usize,
     length: usize,
     users: u32,
+    version: u32,
+    sharing_body: usize,
 }
 
-/// Where each field is: in a Python object, a `TensorImpl` or a `StorageImpl`.
+/// Where each field is: in a Python object, a `TensorImpl`, a `StorageImpl` or a version counter.
 struct Offsets {
     tensor_type: Py<PyAny>,
     storage_type: Py<PyAny>,
@@ -44,6 +47,8 @@ struct Offsets {
     address: usize,
     length: usize,
     users: usize,
+    counter: usize,
+    version: usize,
 }
 
 static OFFSETS: OnceLock<Offsets> = OnceLock::new();
@@ -58,26 +63,47 @@ unsafe fn read<T: Copy>(object: usize, offset: usize) -> T {
     unsafe { ((object + offset) as *const T).read() }
 }
 
+/// The same, for a number that other threads change.
+unsafe fn count(object: usize, offset: usize) -> u32 {
+    // SAFETY: the caller answers for it.
+    unsafe { AtomicU32::from_ptr((object + offset) as *mut u32) }.load(Acquire)
+}
+
 /// Finds the fields, once.
 pub fn find(py: Python, samples: &[Sample]) -> PyResult<()> {
+    let unknown = || PyRuntimeError::new_err("this torch lays out its tensors in a new way");
+    let found = search(py, samples).ok_or_else(unknown)?;
+    OFFSETS.get_or_init(|| found);
+    Ok(())
+}
+
+fn search(py: Python, samples: &[Sample]) -> Option<Offsets> {
     fn field<T: Copy + PartialEq>(
         samples: &[Sample],
         known: impl Fn(&Sample) -> (usize, T),
-    ) -> PyResult<usize> {
+    ) -> Option<usize> {
         // SAFETY: the search ends at the field, which is inside each object.
         let is_at = |offset, (object, value)| unsafe { read::<T>(object, offset) } == value;
         (0..SEARCHED_BYTES)
             .step_by(size_of::<T>())
             .find(|&offset| samples.iter().all(|sample| is_at(offset, known(sample))))
-            .ok_or_else(|| PyRuntimeError::new_err("this torch lays out its tensors in a new way"))
     }
+    let storage = field(samples, |it| (it.tensor_body, it.storage_body))?;
+    // After the storage, the counter is the next thing that two such tensors point to alike.
+    // SAFETY: as above.
+    let word = |object, offset| unsafe { read::<usize>(object, offset) };
+    let counter = (storage..SEARCHED_BYTES).step_by(size_of::<usize>()).skip(1).find(|&at| {
+        let is_shared = |it: &Sample| word(it.tensor_body, at) == word(it.sharing_body, at);
+        let differs = word(samples[0].tensor_body, at) != word(samples[1].tensor_body, at);
+        differs && samples.iter().all(is_shared)
+    })?;
     let type_of = |object: &Py<PyAny>| object.bind(py).get_type().into_any().unbind();
-    let found = Offsets {
+    Some(Offsets {
         tensor_type: type_of(&samples[0].tensor),
         storage_type: type_of(&samples[0].storage),
         tensor_body: field(samples, |it| (it.tensor.as_ptr() as usize, it.tensor_body))?,
         storage_body: field(samples, |it| (it.storage.as_ptr() as usize, it.storage_body))?,
-        storage: field(samples, |it| (it.tensor_body, it.storage_body))?,
+        storage,
         keys: field(samples, |it| (it.tensor_body, it.keys))?,
         dtype: field(samples, |it| (it.tensor_body, it.dtype))?,
         rank: field(samples, |it| (it.tensor_body, it.shape.len()))?,
@@ -87,9 +113,9 @@ pub fn find(py: Python, samples: &[Sample]) -> PyResult<()> {
         address: field(samples, |it| (it.storage_body, it.address))?,
         length: field(samples, |it| (it.storage_body, it.length))?,
         users: field(samples, |it| (it.storage_body, it.users))?,
-    };
-    OFFSETS.get_or_init(|| found);
-    Ok(())
+        counter,
+        version: field(samples, |it| (word(it.tensor_body, counter), it.version))?,
+    })
 }
 
 /// Unlike `isinstance`, this runs no code of a subclass's.
@@ -142,6 +168,14 @@ impl<'a> TensorFields<'a> {
         unsafe { read(self.0, offsets().offset) }
     }
 
+    /// A tensor that was made in inference mode has no counter, and gives 0.
+    pub fn version(self) -> u64 {
+        match unsafe { read(self.0, offsets().counter) } {
+            0 => 0,
+            counter => unsafe { count(counter, offsets().version) }.into(),
+        }
+    }
+
     pub fn storage(self) -> Option<StorageFields<'a>> {
         let body: usize = unsafe { read(self.0, offsets().storage) };
         (body != 0).then_some(StorageFields(body, PhantomData))
@@ -170,9 +204,7 @@ impl StorageFields<'_> {
 
     /// The tensors on it, and one more if it has a Python object.
     pub fn users(self) -> usize {
-        let count = (self.0 + offsets().users) as *mut u32;
-        let count = unsafe { std::sync::atomic::AtomicU32::from_ptr(count) };
-        count.load(std::sync::atomic::Ordering::Acquire) as usize
+        unsafe { count(self.0, offsets().users) as usize }
     }
 }
 

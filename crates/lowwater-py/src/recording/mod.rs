@@ -29,7 +29,7 @@ pub use account::{Account, count, uncount, uncounted};
 pub use allocator::count_allocations;
 pub use courses::{Course, Guide, Lowered, Needs};
 pub use operators::Sightings;
-pub use pooling::{pooled_bytes, release_pool};
+pub use pooling::{pooled, pooled_bytes, release_pool};
 pub use recorder::Recorder;
 pub use saving::{Saved, unpack};
 pub use torch::{call_untraced, connect_torch};

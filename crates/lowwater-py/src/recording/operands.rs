@@ -115,16 +115,19 @@ impl<'py> Operands<'py> {
 }
 
 impl State {
+    /// For a tensor that the step allocated. A wrapper makes a weight by filling an empty tensor.
+    pub fn is_weight(&self, stored: &Stored, made: Option<ValueId>) -> PyResult<bool> {
+        let is_filled = |call| !self.ledger.call(call).changes.is_empty();
+        let may_be_weight = made.and_then(|value| self.ledger.writer(value)).is_none_or(is_filled);
+        Ok(may_be_weight && is_parameter(&stored.tensor)?)
+    }
+
     /// The value that a tensor is on, for something that is about to read it.
     pub fn read(&mut self, stored: &Stored, window: &Window) -> PyResult<ValueId> {
         let py = stored.tensor.py();
         let made = self.made_on(stored);
         if made.is_some() || self.is_unclaimed(stored) {
-            // A wrapper makes a weight by filling an empty tensor.
-            let is_filled = |call| !self.ledger.call(call).changes.is_empty();
-            let may_be_weight =
-                made.and_then(|value| self.ledger.writer(value)).is_none_or(is_filled);
-            let is_weight = may_be_weight && is_parameter(&stored.tensor)?;
+            let is_weight = self.is_weight(stored, made)?;
             if !is_weight && !self.written_sources.contains(&stored.key()) {
                 return match made {
                     Some(value) => self.verified(py, value),

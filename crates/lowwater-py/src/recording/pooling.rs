@@ -1,5 +1,6 @@
 //! Serves a step's large blocks from one [`Pool`], and tells torch's profiler of them.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -22,6 +23,10 @@ static POOL: Mutex<Pool> = Mutex::new(Pool::EMPTY);
 static REPORTER: OnceLock<Reporter> = OnceLock::new();
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 
+thread_local! {
+    static SERVES_ALL: Cell<bool> = const { Cell::new(false) };
+}
+
 /// `c10` must be the library that torch has loaded.
 pub unsafe fn connect(c10: &libloading::Library) -> Result<(), libloading::Error> {
     type Get = unsafe extern "C" fn() -> usize;
@@ -42,8 +47,9 @@ pub fn is_closed() -> bool {
 }
 
 /// The address of a new block, unless the default allocator is to make it.
-pub fn take(bytes: usize) -> Option<usize> {
-    let reporter = REPORTER.get().filter(|_| bytes >= LEAST_BYTES && !is_closed())?;
+pub fn take(bytes: usize, is_counted: bool) -> Option<usize> {
+    let is_served = bytes >= LEAST_BYTES && !is_closed() && (is_counted || SERVES_ALL.get());
+    let reporter = REPORTER.get().filter(|_| is_served)?;
     let address = POOL.lock().take(bytes)?;
     // SAFETY: it only notes the two numbers.
     unsafe { (reporter.new)(reporter.object, address, bytes) };
@@ -59,6 +65,18 @@ pub fn give_back(address: *mut c_void) -> bool {
     unsafe { (reporter.delete)(reporter.object, address) };
     POOL.lock().give_back(address);
     true
+}
+
+/// Calls `function`, whose large blocks are the pool's though no step counts them.
+#[pyfunction]
+pub fn pooled<'py>(
+    function: &Bound<'py, PyAny>,
+    argument: &Bound<'py, PyAny>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let before = SERVES_ALL.replace(true);
+    let result = function.call1((argument,));
+    SERVES_ALL.set(before);
+    result
 }
 
 /// The bytes that the pool holds for the next step.

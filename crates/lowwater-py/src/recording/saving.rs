@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 
 use super::recorder::Recorder;
 use super::repeating::restore;
-use super::sources::{is_parameter, version};
+use super::sources::version;
 use super::state::State;
 use super::tensors::{Stored, Window};
 use super::torch::{torch, untraced};
@@ -275,7 +275,7 @@ impl State {
         let made = self.made_on(stored);
         if !(made.is_some() || self.is_unclaimed(stored))
             || self.written_sources.contains(&stored.key())
-            || is_parameter(&stored.tensor)?
+            || self.is_weight(stored, made)?
         {
             self.saved_sources.insert(stored.key());
             return Ok(None);

@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
-use super::fields::Storage;
+use super::fields::{Storage, TensorFields};
 use super::state::State;
 use super::storages::Slot;
 use super::tensors::{Stored, Window};
@@ -54,9 +54,7 @@ pub fn is_parameter(tensor: &Bound<PyAny>) -> PyResult<bool> {
 }
 
 pub fn version(tensor: &Bound<PyAny>) -> u64 {
-    // A tensor made in inference mode has none.
-    let version = tensor.getattr(intern!(tensor.py(), "_version"));
-    version.and_then(|version| version.extract()).unwrap_or(0)
+    TensorFields::of(tensor).map_or(0, TensorFields::version)
 }
 
 fn span_of(stored: &Stored, window: &Window) -> Range<usize> {

@@ -28,6 +28,9 @@ class Sample:
     address: int
     length: int
     users: int
+    version: int
+    sharing_body: int
+    """Of a tensor that shares its version counter."""
     others: list[Tensor]
     """They make the count of users differ between samples."""
 
@@ -38,6 +41,7 @@ def samples() -> list[Sample]:
         compat.without_dispatch_modes(),
         compat.without_torch_function(),
         compat.without_transforms(),
+        torch.inference_mode(False),
     ):
         return [_sample(number, dtype) for number, dtype in enumerate(_TYPES, start=1)]
 
@@ -48,6 +52,7 @@ def _sample(number: int, dtype: torch.dtype) -> Sample:
     tensor: Any = base.as_strided(shape, stride, 7 * number)
     others = [base, *(base.detach() for _ in range(10 * number))]
     storage = tensor.untyped_storage()
+    compat.increment_version([tensor] * (40 + number))
     return Sample(
         tensor,
         storage,
@@ -61,5 +66,7 @@ def _sample(number: int, dtype: torch.dtype) -> Sample:
         storage.data_ptr(),
         storage.nbytes(),
         compat.tensors_on(storage) + 1,
+        tensor._version,
+        others[-1]._cdata,
         others,
     )

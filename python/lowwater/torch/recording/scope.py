@@ -51,7 +51,8 @@ class Scope:
         _connect()
         if courses.limit.library_bytes is None and (card := devices.likely_card(device)):
             courses.limit.library_bytes = devices.start_libraries(card)
-        heap.begin(courses)
+        # Under a total, the optimizer's temporaries take the step's room.
+        heap.begin(courses, may_keep=courses.settings.total is None)
         account = _core.Account()
         self.outcome = Outcome(courses, account)
         self._context = _Context(account, courses, models, self.outcome)
@@ -99,7 +100,7 @@ class Scope:
             self.step.stop_counting()
             if isinstance(error, BudgetError) or step.was_refused:
                 step.roll_back()
-                heap.rest(may_keep=False)
+                _core.release_pool()
             if error is not None and step.was_refused:
                 raise step.decisions.out_of_memory() from error
 

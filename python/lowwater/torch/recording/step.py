@@ -223,10 +223,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         self.leave_backward()
         if self.saved == self.slicer.outliving:
             _waiting.discard(self)
-        courses = self._context.courses
-        # Until gradients and optimizer state exist, nobody knows how much memory is spare.
-        is_measured = any(known.sightings for known in courses.recent)
-        heap.rest(may_keep=is_measured and courses.settings.total is None)
+        heap.rest()
         gauge = self._context.gauge
         self.decisions.conclude(self._tolerance + (gauge.margin if gauge else 0))
 

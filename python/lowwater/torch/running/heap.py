@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 import weakref
 
 from lowwater import _core
@@ -16,9 +17,17 @@ _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _owners: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def begin(owner: object) -> None:
+class _Thread(threading.local):
+    may_keep = is_first = False
+
+
+_thread = _Thread()
+
+
+def begin(owner: object, may_keep: bool) -> None:
     """A step of `owner` begins. The pool's pages wait for its next one only while it lives."""
-    if owner in _owners:
+    _thread.may_keep, _thread.is_first = may_keep, owner not in _owners
+    if not _thread.is_first:
         return
     _owners.add(owner)
     weakref.finalize(owner, _core.release_pool)
@@ -37,8 +46,10 @@ def map_large_blocks() -> None:
         _glibc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_FROM)
 
 
-def rest(may_keep: bool) -> None:
+def rest() -> None:
     """A step is over. Pages are slow to get again, so they wait while there is room."""
+    # Until gradients and optimizer state exist, nobody knows how much is spare.
+    may_keep, _thread.is_first = _thread.may_keep and not _thread.is_first, False
     idle = _core.pooled_bytes()
     if idle > _LEAST_IDLE and (not may_keep or idle > devices.free_bytes(CPU)):
         _core.release_pool()

@@ -9,6 +9,7 @@ from torch import Tensor
 from lowwater.errors import CaptureError
 from lowwater.torch import compat
 from lowwater.torch.kernels import subclasses
+from lowwater.torch.running import heap
 from lowwater.torch.running.lines import running_line
 from lowwater.torch.trace import map_leaves
 from lowwater.torch.tracing import staged
@@ -118,6 +119,7 @@ class Bridge:
     def _finish(self, may_run_again: bool) -> None:
         self.invocation.program = None
         self._run.drop_saved()
+        heap.rest()
         if not may_run_again:
             self._is_released = True
             self._run.release()

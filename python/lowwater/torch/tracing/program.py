@@ -12,13 +12,10 @@ from typing import Any
 
 from lowwater.torch.kernels import execution
 from lowwater.torch.planning.lowered import HandOver, Lowered, Mark, Part
-from lowwater.torch.running.heap import heap
 from lowwater.torch.running.places import Trip
 from lowwater.torch.running.source import Source, local
-from lowwater.torch.trace import CPU, Call, Origin
+from lowwater.torch.trace import Call, Origin
 from lowwater.torch.tracing.steps import Stage, Step, Transfer, steps_of
-
-_BYTES_BETWEEN_NOTES = 4 << 20
 
 
 class Program:
@@ -41,7 +38,7 @@ class Program:
         late_reads = {v for call in calls if isinstance(call, Call) for v in call.reads}
         self.watched = trace.saved | (late_reads - trace.snapshots)
         """The values that must not change between the forward and the backward."""
-        writer = _Writer(lowered, max(step.holds for step in steps), is_recorded)
+        writer = _Writer(lowered, is_recorded)
         if cut:
             writer.forward(steps[:cut])
         writer.backward(steps[cut:])
@@ -49,15 +46,15 @@ class Program:
 
 
 class _Writer:
-    def __init__(self, lowered: Lowered, most_bytes: int, is_recorded: bool) -> None:
+    def __init__(self, lowered: Lowered, is_recorded: bool) -> None:
         self._lowered, self._trace = lowered, lowered.trace
-        self._most_bytes, self._is_recorded = most_bytes, is_recorded
+        self._is_recorded = is_recorded
         self.source = Source("step(run)", self._trace.values, is_plain=not is_recorded)
         self._live: set[int] = set()
         self._saved: set[int] = set()
         """Those of the live values that the recorder has."""
         self._drawn: set[int] = set()
-        self._origin, self._unnoted = Origin(), 0
+        self._origin = Origin()
 
     def forward(self, steps: Sequence[Step]) -> None:
         self.source.line("given = run.sources")
@@ -132,11 +129,6 @@ class _Writer:
         self._live.update(call.writes)
         self._saved.difference_update(call.writes)
         self._free(step)
-        self._unnoted += step.allocates
-        if self._unnoted >= _BYTES_BETWEEN_NOTES and self._lowered.device == CPU:
-            figures = self._unnoted, step.leaves, self._most_bytes
-            source.line(f"{source.use(heap, 'the heap')}.note{figures}")
-            self._unnoted = 0
 
     def _move(self, step: Step) -> None:
         source, offload = self.source, self._lowered.around.offload

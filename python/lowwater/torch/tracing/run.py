@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from lowwater import _core
 from lowwater.torch import compat
 from lowwater.torch.kernels import execution
 from lowwater.torch.planning.lowered import Part
@@ -96,7 +97,7 @@ class Run:
         # Autocast and torch-function modes have had their say in the trace.
         with compat.without_autocast(), compat.without_torch_function():
             try:
-                next(self._code)
+                _core.pooled(next, self._code)
             except Exception as error:
                 source.explain(error)
                 raise

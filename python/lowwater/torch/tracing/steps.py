@@ -35,12 +35,8 @@ class Step:
     """The values whose present copy nothing reads later."""
     destroys: tuple[int, ...]
     """Those of them that this step may write over."""
-    allocates: int
-    """Bytes of its results and workspace."""
     holds: int
     """About the most bytes that are live while it runs."""
-    leaves: int
-    """About the bytes that are live after it."""
     moves: tuple[Move, ...]
     """They come before it."""
 
@@ -62,7 +58,7 @@ def steps_of(
         destroys = tuple(v for v in operator.destroys if v in frees)
         written = sum(lowered.bytes[v] for v in operator.writes)
         workspace = lowered.ops[index].get("workspace", 0)
-        during, leaves = live + sum(lowered.bytes[v] for v in frees), live
+        during = live + sum(lowered.bytes[v] for v in frees)
         live = during - written
         read_later.difference_update(operator.writes)
         read_later.update(operator.reads)
@@ -72,6 +68,5 @@ def steps_of(
             live += lowered.bytes[value] * (moves[-1].frees_near - (stage is Stage.RELOAD))
             moved_later.add(value)
             (read_later.discard if stage is Stage.RELOAD else read_later.add)(value)
-        figures = written + workspace, during + workspace, leaves
-        steps.append(Step(operator, frees, destroys, *figures, tuple(moves[::-1])))
+        steps.append(Step(operator, frees, destroys, during + workspace, tuple(moves[::-1])))
     return steps[::-1]
