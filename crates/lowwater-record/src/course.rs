@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use index_vec::{IndexVec, index_vec};
+use smallvec::SmallVec;
 
 index_vec::define_index_type! {
     /// One version of one storage, numbered in the order that the step met them.
@@ -14,6 +15,9 @@ index_vec::define_index_type! {
     /// One kernel call, numbered in the order that they ran.
     pub struct CallId = u32;
 }
+
+/// A list that is nearly always short. On tiny tensors a step would spend its time allocating them.
+pub type Few<T> = SmallVec<[T; 4]>;
 
 /// Where in the user's model a call comes from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,11 +47,11 @@ pub struct Call {
     /// Where it comes from.
     pub origin: Arc<Origin>,
     /// Its operands, each once.
-    pub reads: Vec<ValueId>,
+    pub reads: Few<ValueId>,
     /// Its fresh results, and then the new versions of what it changes in place.
-    pub writes: Vec<ValueId>,
+    pub writes: Few<ValueId>,
     /// The operands that it changes in place, in the order of their new versions.
-    pub changes: Vec<ValueId>,
+    pub changes: Few<ValueId>,
     /// What it costs.
     pub work: Work,
     /// Bytes that it holds only while it runs.

@@ -16,7 +16,7 @@ mod ledger;
 mod lowering;
 mod pool;
 
-pub use course::{Call, CallId, Course, Event, Needs, Origin, Others, ValueId, Work};
+pub use course::{Call, CallId, Course, Event, Few, Needs, Origin, Others, ValueId, Work};
 pub use fingerprint::Fingerprint;
 pub use guide::Guide;
 pub use ledger::{Chores, Keeper, Ledger, Made};

@@ -1,6 +1,6 @@
 //! A call's arguments with windows in place of tensors, so that it can be made again.
 
-use lowwater_record::ValueId;
+use lowwater_record::{Few, ValueId};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
@@ -50,7 +50,7 @@ impl Argument {
     }
 }
 
-fn members<'py>(object: &Bound<'py, PyAny>) -> Option<Vec<Bound<'py, PyAny>>> {
+fn members<'py>(object: &Bound<'py, PyAny>) -> Option<Few<Bound<'py, PyAny>>> {
     match object.cast::<PyList>() {
         Ok(list) => Some(list.iter().collect()),
         Err(_) => object.cast::<PyTuple>().ok().map(|tuple| tuple.iter().collect()),
@@ -58,7 +58,7 @@ fn members<'py>(object: &Bound<'py, PyAny>) -> Option<Vec<Bound<'py, PyAny>>> {
 }
 
 /// Adds `object` to `found` or, if it is a list or a tuple, all that it holds.
-pub fn flatten<'py>(object: &Bound<'py, PyAny>, found: &mut Vec<Bound<'py, PyAny>>) {
+pub fn flatten<'py>(object: &Bound<'py, PyAny>, found: &mut Few<Bound<'py, PyAny>>) {
     match members(object) {
         Some(members) => members.iter().for_each(|member| flatten(member, found)),
         None => found.push(object.clone()),
@@ -75,7 +75,7 @@ pub struct Recipe {
     pub args: Vec<Argument>,
     pub kwargs: Vec<(Py<PyAny>, Argument)>,
     /// For each fresh result, its place among the things returned.
-    pub places: Vec<usize>,
+    pub places: Few<usize>,
     /// Their layouts, unless they are too small ever to be made in pieces.
     pub layouts: Vec<Window>,
 }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 
-use lowwater_record::{Call, Made, Origin, Others, ValueId, Work};
+use lowwater_record::{Call, Few, Made, Origin, Others, ValueId, Work};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
@@ -138,8 +138,8 @@ impl<'py> Dispatched<'_, 'py> {
     }
 
     /// The tensors that it writes to, and whether they are statistics that its results ignore.
-    fn written(&self) -> PyResult<(Vec<Bound<'py, PyAny>>, bool)> {
-        let mut written = Vec::new();
+    fn written(&self) -> PyResult<(Few<Bound<'py, PyAny>>, bool)> {
+        let mut written = Few::new();
         let switch = self.operator.statistics_switch;
         if switch.map(|at| self.args.get_item(at)?.is_truthy()).transpose()? != Some(false) {
             for (position, name) in &self.operator.written {
@@ -191,11 +191,11 @@ impl<'py> Dispatched<'_, 'py> {
         recorder: &Bound<'py, Recorder>,
         result: &Bound<'py, PyAny>,
         operands: &Operands<'py>,
-    ) -> PyResult<Vec<(usize, Stored<'py>)>> {
-        let (py, mut returned) = (result.py(), Vec::new());
+    ) -> PyResult<Few<(usize, Stored<'py>)>> {
+        let (py, mut returned) = (result.py(), Few::new());
         let torch = torch(py)?;
         flatten(result, &mut returned);
-        let mut fresh: Vec<(usize, Stored)> = Vec::new();
+        let mut fresh: Few<(usize, Stored)> = Few::new();
         for (place, object) in returned.iter().enumerate() {
             let is_plain = torch.is_plain_type(&object.get_type());
             let Some(stored) = is_plain.then(|| Stored::of(object)).transpose()?.flatten() else {
@@ -225,11 +225,11 @@ impl<'py> Dispatched<'_, 'py> {
     ) -> PyResult<(Vec<ValueId>, bool)> {
         let (py, operator) = (self.args.py(), self.operator);
         let written = ran.fresh.iter().map(|(_, stored)| stored);
-        let written: Vec<_> =
+        let written: Few<_> =
             written.chain(operands.changes.iter().map(|(_, stored, _)| stored)).collect();
-        let bytes: Vec<_> = written.iter().map(|stored| state.charge(stored)).collect();
+        let bytes: Few<_> = written.iter().map(|stored| state.charge(stored)).collect();
         let made: u64 = bytes[..ran.fresh.len()].iter().sum();
-        let changes: Vec<_> = operands.changes.iter().map(|&(old, ..)| old).collect();
+        let changes: Few<_> = operands.changes.iter().map(|&(old, ..)| old).collect();
         let replaced: u64 = changes.iter().map(|&old| state.ledger.bytes(old)).sum();
 
         match state.ledger.is_on_plan() {
@@ -252,7 +252,7 @@ impl<'py> Dispatched<'_, 'py> {
         let call = Call {
             origin: ran.origin,
             reads: operands.reads.clone(),
-            writes: Vec::new(),
+            writes: Few::new(),
             changes,
             work,
             workspace: peak - ran.before,
@@ -321,7 +321,7 @@ impl<'py> Dispatched<'_, 'py> {
 
 /// What became known as a call ran.
 struct Ran<'py> {
-    fresh: Vec<(usize, Stored<'py>)>,
+    fresh: Few<(usize, Stored<'py>)>,
     kernel: Option<Py<PyAny>>,
     origin: Arc<Origin>,
     flops: (u64, u64),

@@ -2,11 +2,10 @@
 
 use std::hash::Hash;
 
-use lowwater_record::ValueId;
+use lowwater_record::{Few, ValueId};
 use pyo3::intern;
 use pyo3::prelude::*;
 use rustc_hash::FxHasher;
-use smallvec::SmallVec;
 
 use super::arguments::Argument;
 use super::operators::Operator;
@@ -19,13 +18,13 @@ use super::tensors::{Stored, Window};
 pub struct Operands<'py> {
     pub args: Vec<Argument>,
     pub kwargs: Vec<(Py<PyAny>, Argument)>,
-    pub reads: Vec<ValueId>,
+    pub reads: Few<ValueId>,
     /// Each value that it changes, with its storage and the bytes that it writes.
     pub changes: Vec<(ValueId, Stored<'py>, u64)>,
     /// Tensors from outside that it changes, which a refusal must put back.
     pub outside: Vec<Bound<'py, PyAny>>,
     /// Every storage that it is given.
-    pub keys: SmallVec<[usize; 4]>,
+    pub keys: Few<usize>,
     pub to_copy: Vec<ValueId>,
     pub moved_bytes: u64,
     pub shapes: FxHasher,

@@ -16,7 +16,7 @@ use super::repeating::catch_up;
 use super::saving::Saved;
 use super::sources::LITERAL_BYTES;
 use super::state::{Rates, Shared};
-use super::tensors::Sort;
+use super::tensors::{Sort, Stored};
 use super::torch::{torch, untraced};
 use crate::bad_input;
 
@@ -385,6 +385,14 @@ impl Recorder {
     /// The weights that the step has read and that take gradients.
     fn trained(&self, py: Python) -> Vec<Py<PyAny>> {
         self.shared.lock(py).trained.values().map(|weight| weight.clone_ref(py)).collect()
+    }
+
+    /// The bytes of them all, and of the largest.
+    fn trained_bytes(&self, py: Python) -> (u64, u64) {
+        let state = self.shared.lock(py);
+        let stored = state.trained.values().filter_map(|it| Stored::of(it.bind(py)).ok()?);
+        let sizes = stored.map(|weight| weight.window().bytes());
+        sizes.fold((0, 0), |(sum, most), bytes| (sum + bytes, most.max(bytes)))
     }
 
     /// Weak references to the latest scalars that calls returned.

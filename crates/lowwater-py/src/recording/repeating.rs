@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lowwater_record::{CallId, ValueId};
+use lowwater_record::{CallId, Few, ValueId};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -171,7 +171,7 @@ fn repeat(py: Python, shared: &Shared, id: CallId) -> PyResult<()> {
         Ok(tensor)
     })?;
     let outcome = recipe.run(args, kwargs);
-    let mut returned = Vec::new();
+    let mut returned = Few::new();
     flatten(&outcome.inspect_err(|_| shared.lock(py).ledger.discard(&destroyed))?, &mut returned);
     let fresh = recipe.places.iter().map(|&place| &returned[place]);
     let fresh = fresh.map(|tensor| Ok((Storage::of(tensor)?, Some(tensor.clone().unbind()))));

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use lowwater_record::ValueId;
+use lowwater_record::{Few, ValueId};
 use pyo3::intern;
 use pyo3::prelude::*;
-use smallvec::SmallVec;
 
 use super::fields::{Storage, TensorFields};
 use super::state::State;
@@ -68,7 +67,7 @@ impl State {
         self.slots[value].source.as_ref().expect("it is listed as a source")
     }
 
-    fn sources_on(&self, stored: &Stored) -> SmallVec<[ValueId; 2]> {
+    fn sources_on(&self, stored: &Stored) -> Few<ValueId> {
         self.by_storage.get(&stored.key()).cloned().unwrap_or_default()
     }
 

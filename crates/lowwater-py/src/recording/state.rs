@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use index_vec::IndexVec;
-use lowwater_record::{CallId, Course, Ledger, ValueId};
+use lowwater_record::{CallId, Course, Few, Ledger, ValueId};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
 
 use super::account::{self, Counters, Verdict};
 use super::arguments::Recipe;
@@ -66,7 +65,7 @@ pub struct State {
     pub slots: IndexVec<ValueId, Slot>,
     pub recipes: IndexVec<CallId, Option<Arc<Recipe>>>,
     /// The value on each storage or, for one from outside, the sources that are parts of it.
-    pub by_storage: FxHashMap<usize, SmallVec<[ValueId; 2]>>,
+    pub by_storage: FxHashMap<usize, Few<ValueId>>,
     pub handles: Vec<Option<Handle>>,
     /// How many of autograd's saved tensors are alive, of any kind.
     pub saved: usize,

@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use lowwater_record::{Call, Chores, Fingerprint, Made, Origin, Others, ValueId};
+use lowwater_record::{Call, Chores, Few, Fingerprint, Made, Origin, Others, ValueId};
 use pyo3::prelude::*;
-use smallvec::SmallVec;
 
 use super::fields::Storage;
 use super::sources::{LITERAL_BYTES, Source};
@@ -30,7 +29,7 @@ pub struct Slot {
     pub length: usize,
     pub print: Fingerprint,
     /// Its handles that autograd holds.
-    pub handles: SmallVec<[usize; 2]>,
+    pub handles: Few<usize>,
     /// Bytes that `empty` left and no call has been seen to write.
     pub unwritten: u64,
     /// It holds zeros for a rehearsal.
@@ -196,10 +195,10 @@ impl State {
         let others = self.account.others().saturating_sub(if old.is_some() { 0 } else { bytes });
         let origin = Arc::new(Origin { kind: "an unseen kernel".into(), ..Origin::default() });
         old.inspect(|&old| self.ledger.forget_far(old));
-        let changes = Vec::from_iter(old);
+        let changes = Few::from_iter(old);
         let call = Call { origin, reads: changes.clone(), changes, ..Call::default() };
         let others = Others { before: others, peak: others };
-        self.ledger.record(Made { call, operator: 0, bytes: vec![bytes], others });
+        self.ledger.record(Made { call, operator: 0, bytes: Few::from_elem(bytes, 1), others });
         self.recipes.push(None);
         let new = self.slots.push(Slot { is_on_host, ..Slot::default() });
         if let Some(old) = old {
@@ -248,7 +247,7 @@ impl State {
         let in_use = self.ledger.in_use();
         let young = if polls_all { 0 } else { in_use.len().saturating_sub(YOUNG) };
         let old = (0..OLD.min(young)).map(|index| (self.polls * OLD + index) % young);
-        let mut released = Vec::new();
+        let mut released = Few::new();
         for value in old.chain(young..in_use.len()).map(|index| in_use[index]) {
             if self.users(value) == 0 {
                 released.push(value);

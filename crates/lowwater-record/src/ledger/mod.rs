@@ -13,7 +13,9 @@ use index_vec::IndexVec;
 use lowwater::graph::FarSpec;
 use rustc_hash::FxBuildHasher;
 
-use crate::course::{Call, CallId, Course, Event, Hold, Moment, Needs, Others, Value, ValueId};
+use crate::course::{
+    Call, CallId, Course, Event, Few, Hold, Moment, Needs, Others, Value, ValueId,
+};
 use following::Following;
 
 /// Who asks for a value to be there later.
@@ -32,7 +34,7 @@ pub struct Made {
     /// Equal for calls of one operator.
     pub operator: u64,
     /// The bytes of each value that it wrote.
-    pub bytes: Vec<u64>,
+    pub bytes: Few<u64>,
     /// The other bytes as it ran, less its results.
     pub others: Others,
 }
@@ -41,13 +43,13 @@ pub struct Made {
 #[derive(Default)]
 pub struct Chores {
     /// Start to offload each that [is far](Ledger::is_far).
-    pub sent: Vec<ValueId>,
+    pub sent: Few<ValueId>,
     /// Let go of the storage of each that is not resident, once its transfer is over.
-    pub freed: Vec<ValueId>,
+    pub freed: Few<ValueId>,
     /// Let go of the far copy of each that is not far.
-    pub forgotten: Vec<ValueId>,
+    pub forgotten: Few<ValueId>,
     /// These will never be repeated.
-    pub retired: Vec<CallId>,
+    pub retired: Few<CallId>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -89,7 +91,7 @@ impl State {
 pub struct Ledger {
     course: Course,
     states: IndexVec<ValueId, State>,
-    consumers: IndexVec<ValueId, Vec<CallId>>,
+    consumers: IndexVec<ValueId, Few<CallId>>,
     can_repeat: IndexVec<CallId, bool>,
     /// The resident values that have bytes.
     resident: BTreeSet<ValueId>,
@@ -197,7 +199,7 @@ impl Ledger {
     fn add_value(&mut self, bytes: u64, writer: Option<CallId>) -> ValueId {
         let value = self.course.values.push(Value { bytes, writer, birth: self.now() });
         self.states.push(State::default());
-        self.consumers.push(Vec::new());
+        self.consumers.push(Few::new());
         self.change(value, |state| state.is_resident = true);
         value
     }
@@ -218,7 +220,7 @@ impl Ledger {
         }
         let (structure, sizes) = (mix(operator, &call.reads), mix(call.work.flops, &bytes));
         let (reads, writes) = (call.reads.clone(), call.writes.clone());
-        let updates: Vec<_> = call.updates().collect();
+        let updates: Few<_> = call.updates().collect();
         self.course.calls.push(call);
         for &value in &writes {
             self.hold(value);
@@ -318,7 +320,7 @@ impl Ledger {
 
     /// Frees `value` if there is no reason to hold it, and whatever was held only for its sake.
     fn settle(&mut self, value: ValueId) {
-        let mut pending = Vec::new();
+        let mut pending = Few::new();
         let mut next = Some(value);
         while let Some(value) = next {
             if self.has_outlived_its_plan(value) {
@@ -348,7 +350,7 @@ impl Ledger {
     }
 
     /// `call` will never be repeated. Returns its operands, which are to be settled.
-    fn retire(&mut self, call: CallId) -> Vec<ValueId> {
+    fn retire(&mut self, call: CallId) -> Few<ValueId> {
         self.can_repeat[call] = false;
         self.chores.retired.push(call);
         let reads = self.course.calls[call].reads.clone();

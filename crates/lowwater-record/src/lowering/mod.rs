@@ -123,7 +123,7 @@ fn roles(course: &Course, is_ticked: &[bool]) -> IndexVec<OpId, Role> {
         };
         match moment.event {
             Event::Call(call) => {
-                let reads = course.calls[call].reads.clone();
+                let reads = course.calls[call].reads.to_vec();
                 roles.push(Role { moments: at..at + 1, call: Some(call), reads });
                 roles.extend(is_ticked[at].then(|| tick(None)));
             }

@@ -117,9 +117,10 @@ class Decisions:
             step.waking_bytes, courses.device = 0, self.device
             if self._limit.offload is not None:
                 self._limit.offload.place(self.device)  # Only now is it sure that there is one.
-            trained = step.trained()
-            self._largest_weight = max((weight.nbytes for weight in trained), default=0)
-            self._limit.observe(self.device, trained, held=self._least_seen() + CALLERS_SCALARS)
+            self._largest_weight = step.trained_bytes()[1]
+            self._limit.observe(
+                self.device, step.trained(), held=self._least_seen() + CALLERS_SCALARS
+            )
             needs = step.needs()
             known = self._followed()
             if self._guess is not None and self._guess.planned and known is not self._guess:
@@ -163,7 +164,7 @@ class Decisions:
             courses.remember(known)
             budget = max(self._budget, known.budget or 0, self._earlier_budget)
             self._outcome.known, self._outcome.budget = known, budget
-            size, weights = self._outcome.input_bytes, sum(w.nbytes for w in step.trained())
+            size, weights = self._outcome.input_bytes, step.trained_bytes()[0]
             is_roomy = (
                 max(measured, known.plain_bytes) + weights < (limit.bytes or 0) // _DOZING_SHARE
             )

@@ -241,7 +241,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         if self.waking_bytes:
             self._tolerance += self.waking_bytes  # Its weights took no more than this.
         elif makes_grads or any(other is not self for other in _waiting):
-            self._tolerance += sum(weight.nbytes for weight in (*self.trained(), *sharded))
+            self._tolerance += self.trained_bytes()[0] + sum(weight.nbytes for weight in sharded)
 
     def _abandon_backward(self) -> None:
         """The backward is over, whether or not it finished."""
