@@ -1,10 +1,10 @@
-"""The recorder reads tensors from memory and lets views pass, and nobody can tell."""
+"""The recorder reads tensors from memory and takes calls from the dispatcher. Nobody can tell."""
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from training import assert_trains_as_eager, mlp
+from training import assert_trains_as_eager, mean_square, mlp
 
 import lowwater
 
@@ -58,11 +58,52 @@ def test_other_modes_still_see_views():
     assert outer.views >= 2 and (inner.views, after.views) == (1, 1)
 
 
-def test_a_view_that_fails_raises_as_in_eager_and_recording_goes_on():
-    def loss(model, x):
-        with pytest.raises(RuntimeError, match="is invalid for input"):
-            x.view(7)
-        return model(x).square().mean()
+@pytest.mark.parametrize("fail", [lambda h: h.view(7), lambda h: h @ h, lambda h: h.add_(h.t())])
+def test_a_kernel_that_fails_raises_as_in_eager_and_recording_goes_on(fail):
+    errors = set()
 
-    plan = lowwater.plan_of(assert_trains_as_eager(loss, mlp(), [(X,)] * 2))
-    assert plan.extra_flops > 0
+    def loss(model, x):
+        hidden = model[:6](x) * 2
+        with pytest.raises(RuntimeError) as raised:
+            fail(hidden)
+        errors.add(str(raised.value))
+        return model[6:](hidden).square().mean()
+
+    plan = lowwater.plan_of(assert_trains_as_eager(loss, mlp(), [(X,)] * 3))
+    assert plan.extra_flops > 0 and len(errors) == 1
+
+
+CALLS = {
+    "keywords": lambda h: torch.add(h, h.sin(), alpha=3).addmm(h, h[:64], beta=0.5, alpha=-2),
+    "numbers": lambda h: (h * 2 + 0.1).clamp(-1, 2.5).pow(3),
+    "a type": lambda h: h.cumsum(1, dtype=torch.float64).sin().float(),
+    "lists": lambda h: torch.cat([h.flip([0, 1]), h.roll([1], [0])]).sum(0, keepdim=True) * h,
+    "optional tensors": lambda h: nn.functional.layer_norm(h[:, torch.arange(64)], [64]),
+    "a string": lambda h: nn.functional.gelu(h, approximate="tanh"),
+    "several results": lambda h: h.sort(1, descending=True)[0] * h.max(1, keepdim=True)[0],
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_arguments_of_any_kind_are_repeated_as_given(call):
+    def loss(model, x):
+        for layer in model:
+            x = call(layer(x).tanh()).sin()
+        return x.mean()
+
+    model = nn.ModuleList(nn.Linear(64, 64) for _ in range(8))
+    plan = lowwater.plan_of(assert_trains_as_eager(loss, model, [(X,)] * 3))
+    assert plan.peak_bytes < plan.plain_peak_bytes * 0.7
+
+
+def test_an_interrupt_after_a_kernel_is_not_lost(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    model = mlp()
+    lowwater.fit(lambda x: mean_square(model, x.sin()), "min")(X).backward()
+    monkeypatch.setattr("lowwater.torch.recording.step.Step.locate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        lowwater.fit(lambda x: x.sin(), "1GiB")(X.clone().requires_grad_())
+    with pytest.raises(KeyboardInterrupt):
+        lowwater.fit(mean_square, "min")(model, X)

@@ -46,8 +46,8 @@ mod _core {
     #[pymodule_export]
     use super::recording::{
         Account, Course, Guide, Lowered, Needs, Recorder, Saved, Sightings, call_untraced,
-        connect_torch, count, count_allocations, pass_views, pooled, pooled_bytes, release_pool,
-        uncount, uncounted, unpack,
+        connect_torch, count, count_allocations, pooled, pooled_bytes, release_pool,
+        shorten_dispatch, uncount, uncounted, unpack,
     };
     #[pymodule_export]
     use super::runtime::{Output, Runtime};

@@ -10,6 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::fields::Storage;
 use super::state::Shared;
+use super::torch::attach_in_kernel;
 
 /// What becomes of an allocation.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,13 +72,8 @@ impl Counters {
         if self.live().saturating_add(bytes) <= self.threshold.load(Relaxed) {
             return Verdict::Count;
         }
-        // A kernel lets go of the interpreter behind PyO3's back, so PyO3 cannot be asked for it.
-        // SAFETY: an account is active only while Python runs a step, and the calls are paired.
-        let held = unsafe { pyo3::ffi::PyGILState_Ensure() };
-        let relief = self.relief.lock().upgrade();
-        let verdict = Python::attach(|py| relief.map(|shared| shared.relieve(py, bytes)));
-        // SAFETY: as above.
-        unsafe { pyo3::ffi::PyGILState_Release(held) };
+        let relief = || self.relief.lock().upgrade();
+        let verdict = attach_in_kernel(|py| relief().map(|shared| shared.relieve(py, bytes)));
         verdict.unwrap_or(Verdict::Count)
     }
 

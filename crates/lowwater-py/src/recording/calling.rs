@@ -32,23 +32,30 @@ pub struct Dispatched<'a, 'py> {
     pub operator: &'a Operator,
     pub args: &'a Bound<'py, PyTuple>,
     pub kwargs: Option<&'a Bound<'py, PyDict>>,
+    /// Runs it once, if the dispatcher still has its arguments. It may throw a C++ exception.
+    pub kernel: Option<&'a dyn Fn() -> PyResult<Bound<'py, PyAny>>>,
 }
 
 impl<'py> Dispatched<'_, 'py> {
     pub fn run_plainly(&self) -> PyResult<Bound<'py, PyAny>> {
-        self.operator.kernel.bind(self.args.py()).call(self.args, self.kwargs)
+        match self.kernel {
+            Some(kernel) => kernel(),
+            None => self.operator.kernel.bind(self.args.py()).call(self.args, self.kwargs),
+        }
     }
 
     /// Whether its result may have more than `bytes`. Only a matrix product's size is worked out.
-    pub fn may_exceed(&self, bytes: u64) -> PyResult<bool> {
+    pub fn may_exceed(&self, bytes: u64) -> bool {
         const WIDEST_ELEMENT: u64 = 8;
         let Some(at) = self.operator.factors_at.filter(|_| bytes != u64::MAX) else {
-            return Ok(bytes != u64::MAX);
+            return bytes != u64::MAX;
         };
-        let (left, right) = (self.args.get_item(at)?, self.args.get_item(at + 1)?);
-        let shape = |factor| TensorFields::of(factor).map_or(&[][..], |it| it.shape_and_stride().0);
-        let sizes = shape(&left).iter().rev().skip(1).chain(shape(&right).last());
-        Ok(sizes.product::<usize>() as u64 * WIDEST_ELEMENT > bytes)
+        let [left, right] = [at, at + 1].map(|at| self.args.get_item(at).ok());
+        let [left, right] = [&left, &right].map(|factor| {
+            factor.as_ref().and_then(TensorFields::of).map_or(&[][..], |it| it.shape_and_stride().0)
+        });
+        let sizes = left.iter().rev().skip(1).chain(right.last());
+        sizes.product::<usize>() as u64 * WIDEST_ELEMENT > bytes
     }
 
     /// Also returns the kernel that repeats it, if that is not the operator's own.
@@ -73,10 +80,13 @@ impl<'py> Dispatched<'_, 'py> {
         let operands = self.operands(&mut state)?;
         let reads = operands.reads.clone();
         drop(state);
+        let pins = scopeguard::guard(reads, |reads| {
+            let mut state = shared.lock(py);
+            reads.into_iter().for_each(|value| state.ledger.unpin(value));
+        });
         let outcome = self.run_and_enter(recorder, operands);
-        let mut state = shared.lock(py);
-        reads.into_iter().for_each(|value| state.ledger.unpin(value));
-        state.collect(py)?;
+        drop(pins);
+        shared.lock(py).collect(py)?;
         outcome
     }
 

@@ -9,6 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::boxed::Signature;
+use super::shortcut;
 use super::torch::{torch, untraced};
 
 /// The attributes of `lowwater.torch.recording.descriptions.Description`, which documents them.
@@ -32,21 +34,29 @@ pub struct Operator {
     pub may_widen: bool,
     pub may_widen_gradient: bool,
     pub factors_at: Option<usize>,
+    pub signature: Option<Signature>,
 }
 
-type Known = FxHashMap<usize, (Py<PyAny>, Arc<Operator>)>;
+/// A torch operator. They all last as long as the process.
+pub struct Known {
+    pub function: Py<PyAny>,
+    pub operator: Operator,
+}
 
 /// The description of a torch operator.
-pub fn operator(function: &Bound<PyAny>) -> PyResult<Arc<Operator>> {
-    static KNOWN: Mutex<Known> = Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
+pub fn operator(function: &Bound<PyAny>) -> PyResult<&'static Operator> {
+    static KNOWN: Mutex<FxHashMap<usize, &Known>> =
+        Mutex::new(FxHashMap::with_hasher(FxBuildHasher));
     let key = function.as_ptr() as usize;
-    if let Some((_, known)) = KNOWN.lock().get(&key) {
-        return Ok(known.clone());
+    if let Some(known) = KNOWN.lock().get(&key) {
+        return Ok(&known.operator);
     }
     let describe = torch(function.py())?.describe.bind(function.py());
-    let found = Arc::new(untraced(describe, (function,))?.extract::<Operator>()?);
-    KNOWN.lock().insert(key, (function.clone().unbind(), found.clone()));
-    Ok(found)
+    let operator = untraced(describe, (function,))?.extract()?;
+    let known = Box::leak(Box::new(Known { function: function.clone().unbind(), operator }));
+    KNOWN.lock().insert(key, known);
+    shortcut::learn(known);
+    Ok(&known.operator)
 }
 
 /// A table that starts again when it is full, so that it cannot grow for ever.

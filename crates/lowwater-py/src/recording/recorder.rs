@@ -62,6 +62,26 @@ impl Recorder {
         Ok(())
     }
 
+    /// Records a call of plain tensors that has taken the shortcut, or leaves it to come torch's way.
+    pub fn take<'py>(slf: &Bound<'py, Self>, call: &Dispatched<'_, 'py>) {
+        let this = slf.get();
+        let outcome = match this.shared.is_busy.load(Relaxed) {
+            true => call.run_plainly(),
+            false if this.may_defer(call) => return,
+            false => this.run(slf, call),
+        };
+        // No Python error can be raised from here, so the step's next event raises it.
+        if let Err(error) = outcome {
+            this.shared.lock(slf.py()).failure.get_or_insert(error);
+        }
+    }
+
+    fn may_defer(&self, call: &Dispatched) -> bool {
+        let Operator { may_widen, may_widen_gradient, .. } = *call.operator;
+        (may_widen || may_widen_gradient && self.is_in_backward.load(Relaxed))
+            && call.may_exceed(self.wide_bytes.load(Relaxed))
+    }
+
     fn run<'py>(
         &self,
         slf: &Bound<'py, Self>,
@@ -98,7 +118,7 @@ impl Recorder {
         let (py, this, torch) = (slf.py(), slf.get(), torch(slf.py())?);
         let operator = operator(function)?;
         let kwargs = kwargs.filter(|kwargs| !kwargs.is_empty());
-        let call = Dispatched { function, operator: &operator, args, kwargs };
+        let call = Dispatched { function, operator, args, kwargs, kernel: None };
         if this.shared.is_busy.load(Relaxed) || operator.is_higher_order {
             return call.run_plainly();
         }
@@ -118,9 +138,7 @@ impl Recorder {
         {
             return untraced(&slf.getattr("multiply_sparse")?, (function, args, kwargs, at));
         }
-        let may_widen =
-            operator.may_widen || operator.may_widen_gradient && this.is_in_backward.load(Relaxed);
-        if may_widen && call.may_exceed(this.wide_bytes.load(Relaxed))? {
+        if this.may_defer(&call) {
             let stand_in = untraced(&slf.getattr(intern!(py, "defer"))?, (function, args, kwargs))?;
             if !stand_in.is_none() {
                 return Ok(stand_in);
@@ -139,8 +157,8 @@ impl Recorder {
         kwargs: Option<&Bound<'py, PyDict>>,
         description: Option<Operator>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let operator = description.map_or_else(|| operator(function), |it| Ok(Arc::new(it)))?;
-        slf.get().run(slf, &Dispatched { function, operator: &operator, args, kwargs })
+        let operator = description.as_ref().map_or_else(|| operator(function), Ok)?;
+        slf.get().run(slf, &Dispatched { function, operator, args, kwargs, kernel: None })
     }
 
     /// The hook that autograd packs with.
@@ -303,17 +321,15 @@ impl Recorder {
     /// No more calls will be recorded.
     fn seal(&self, py: Python) -> PyResult<()> {
         let mut state = self.shared.lock(py);
-        state.watched = None;
-        std::mem::take(&mut state.parameters)
-            .into_iter()
-            .for_each(|value| state.ledger.unpin(value));
-        state.collect(py)
+        state.seal();
+        state.collect(py)?;
+        state.failure.take().map_or(Ok(()), Err)
     }
 
     /// Lets go of every storage, once nothing is saved. The course stays.
     fn close(&self, py: Python) -> PyResult<()> {
-        self.seal(py)?;
         let mut state = self.shared.lock(py);
+        state.seal();
         state.ledger.in_use().to_vec().into_iter().for_each(|value| state.ledger.release(value));
         state.trained.clear();
         state.collect(py)

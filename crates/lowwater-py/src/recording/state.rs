@@ -56,7 +56,7 @@ pub struct State {
     pub gauge: Option<Py<PyAny>>,
     /// Where values are offloaded to.
     pub place: Option<Py<PyAny>>,
-    /// A transfer has failed where nothing could be raised.
+    /// Something has failed where nothing could be raised.
     pub failure: Option<PyErr>,
     /// The most that a node is expected to allocate. With a gauge and no guide, this much room is
     /// made before each unpacking.
@@ -169,9 +169,8 @@ impl Shared {
     /// Runs `work` with the mode letting calls through.
     pub fn busy<T>(&self, work: impl FnOnce() -> T) -> T {
         let was_busy = self.is_busy.swap(true, Relaxed);
-        let result = work();
-        self.is_busy.store(was_busy, Relaxed);
-        result
+        scopeguard::defer!(self.is_busy.store(was_busy, Relaxed));
+        work()
     }
 
     /// Called by the allocator, in the middle of a kernel.
@@ -295,6 +294,11 @@ impl State {
         }
         self.unread_bytes = 0;
         self.read_gauge(py)
+    }
+
+    pub fn seal(&mut self) {
+        self.watched = None;
+        std::mem::take(&mut self.parameters).into_iter().for_each(|value| self.ledger.unpin(value));
     }
 
     /// Ends the latest moment, and returns the other bytes with which the next begins.

@@ -62,6 +62,14 @@ impl Torch {
     }
 }
 
+/// `Python::attach`, for when torch may have let go of the interpreter behind PyO3's back.
+pub fn attach_in_kernel<T>(work: impl FnOnce(Python) -> T) -> T {
+    // SAFETY: it is called only while Python runs a step, and the calls are paired.
+    let held = unsafe { pyo3::ffi::PyGILState_Ensure() };
+    scopeguard::defer!(unsafe { pyo3::ffi::PyGILState_Release(held) });
+    Python::attach(work)
+}
+
 /// Calls Python code of ours, which Dynamo must not take for part of a compiled function.
 pub fn untraced<'py>(
     function: &Bound<'py, PyAny>,

@@ -9,6 +9,7 @@ import torch
 
 from lowwater.torch import compat
 from lowwater.torch.compat import OpOverload, aten
+from lowwater.torch.compat.dispatcher import Signature, signature
 from lowwater.torch.kernels import costs, operators
 from lowwater.torch.recording.first_runs import Start, start_of
 from lowwater.torch.running import draws
@@ -70,6 +71,8 @@ class Description:
     """The same, but only in a backward."""
     factors_at: int | None = None
     """The position of a matrix product's left factor."""
+    signature: Signature | None = None
+    """With one, its calls can reach the recorder and their kernel with no Python between."""
 
 
 def describe(op: Any) -> Description:
@@ -79,6 +82,7 @@ def describe(op: Any) -> Description:
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     is_metadata = torch.Tag.inplace_view in op.tags or packet in (
         aten.set_,
+        aten._unsafe_view,
         aten._efficientzerotensor,
     )
     written = names[:1] if packet in _RESIZING else operators.mutable_arguments(op)
@@ -86,10 +90,11 @@ def describe(op: Any) -> Description:
     if operators.keeps_statistics(op):
         # One that has no such switch always updates them.
         switch = names.index("training" if "training" in names else "momentum")
+    start = partial(draws.draw_repeatably, op) if is_random else start_of(op)
     return Description(
         name=str(op).removesuffix(".default"),
         kernel=operators.quickest(op),
-        start=partial(draws.draw_repeatably, op) if is_random else start_of(op),
+        start=start,
         flops=partial(costs.flops_both_ways, op) if costs.has_flops(op) else None,
         written=tuple((names.index(name), name) for name in written),
         statistics_switch=switch,
@@ -107,4 +112,5 @@ def describe(op: Any) -> Description:
         may_widen=op in PRODUCTS or op is aten.convolution.default,
         may_widen_gradient=op in _WIDE_GRADIENTS,
         factors_at=1 if op is aten._sparse_addmm.default else PRODUCTS.get(op),
+        signature=None if start else signature(op),
     )

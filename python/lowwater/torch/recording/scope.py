@@ -1,11 +1,9 @@
 """The stretch of the user's code that one budget covers."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch import nn
 from lowwater import _core
 from lowwater.errors import BudgetError, CaptureError
 from lowwater.torch import compat
-from lowwater.torch.compat.views import views
+from lowwater.torch.compat.dispatcher import dispatcher, library
 from lowwater.torch.kernels import devices
 from lowwater.torch.planning.courses import Courses
 from lowwater.torch.planning.outcome import Outcome
@@ -186,13 +184,11 @@ class Scope:
 @cache
 def _connect() -> None:
     """What these install stays for the life of the process, and does nothing outside a scope."""
-    name = "libc10.dylib" if sys.platform == "darwin" else "libc10.so"
-    library = Path(torch.__file__).parent / "lib" / name
     try:
-        _core.count_allocations(library)
+        _core.count_allocations(library("c10"))
         _core.connect_torch(bindings)
-        if (known := views()) is not None:
-            _core.pass_views(library, Step, known)
+        if (known := dispatcher()) is not None:
+            _core.shorten_dispatch(Step, known)
     except RuntimeError as error:
         raise CaptureError(f"cannot count what torch allocates: {error}") from error
     interception.watch_optimizers()
