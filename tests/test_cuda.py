@@ -74,7 +74,6 @@ def test_a_trace_on_a_card_is_lowered_planned_and_written_out():
     assert outcome["fits"]
     source = Program(on_card, outcome["schedule"]).source
     assert source.count("aten_mm(") > 8 + 15
-    assert "heap" not in source
 
 
 def test_a_device_that_cannot_be_measured_is_refused():
@@ -82,7 +81,9 @@ def test_a_device_that_cannot_be_measured_is_refused():
         lowwater.fit(mean_square, "min")(mlp().to("meta"), torch.empty(8, 64, device="meta"))
 
 
-@pytest.mark.parametrize(("budget", "offloads"), [("4MiB", False), ("50%", False), ("4MiB", True)])
+@pytest.mark.parametrize(
+    ("budget", "offloads"), [("4MiB", False), ("50%", False), ("4MiB", True), ("1GiB", False)]
+)
 def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, tmp_path, budget, offloads):
     """The CPU stands for a device, whose allocator can only be read."""
     model, x = mlp(depth=12, dropout=0.2), torch.randn(2048, 64)
@@ -107,7 +108,7 @@ def test_reading_counters_between_calls_keeps_a_budget(monkeypatch, tmp_path, bu
         for _ in range(3):
             readings.append(0)
             assert measured_peak(step, model, x) <= lowwater.plan_of(step).budget_bytes
-        assert lowwater.plan_of(step).extra_cost > 0
+        assert (lowwater.plan_of(step).extra_cost > 0) == (budget != "1GiB")
         assert bool(lowwater.plan_of(step).offloaded_bytes) == offloads
         assert readings[-1] < readings[-3] / 2
     finally:

@@ -1,5 +1,7 @@
 //! A call's arguments with windows in place of tensors, so that it can be made again.
 
+use std::hash::{Hash, Hasher};
+
 use lowwater_record::{Few, ValueId};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -32,6 +34,16 @@ impl Argument {
             }
             _ => Ok(Self::Plain(object.clone().unbind())),
         }
+    }
+
+    /// Hashes all of it that the size of a result can depend on, but for a tensor's contents.
+    pub fn hash_sizes(&self, py: Python, hasher: &mut impl Hasher) -> PyResult<()> {
+        match self {
+            Self::Plain(object) => object.bind(py).repr()?.hash()?.hash(hasher),
+            Self::Tensor(_, window) => (window.shape(), window.sort.itemsize).hash(hasher),
+            Self::List(members) => members.iter().try_for_each(|it| it.hash_sizes(py, hasher))?,
+        }
+        Ok(())
     }
 
     fn bind<'py>(

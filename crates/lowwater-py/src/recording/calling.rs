@@ -7,12 +7,12 @@ use lowwater_record::{Call, Few, Made, Origin, Others, ValueId, Work};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHasher};
 
 use super::arguments::{Argument, Recipe, flatten};
 use super::fields::{Storage, TensorFields};
 use super::operands::Operands;
-use super::operators::Operator;
+use super::operators::{Operator, Sightings};
 use super::recorder::Recorder;
 use super::sources::{LITERAL_BYTES, SMALL_BYTES, copy_bytes};
 use super::state::{Shared, State};
@@ -106,12 +106,9 @@ impl<'py> Dispatched<'_, 'py> {
         }
         let copies = copy_values(py, shared, &operands.to_copy)?;
         if device {
-            let estimate = || {
-                untraced(&recorder.getattr("estimate")?, (self.function, self.args, self.kwargs))?
-                    .extract()
-            };
             let expected = shared.lock(py).ledger.expected_of_call();
-            let bytes = expected.map_or_else(estimate, Ok)?;
+            let bytes =
+                expected.map_or_else(|| self.estimate(recorder, &sightings, &operands), Ok)?;
             shared.lock(py).make_room(py, bytes)?;
         }
         let account = &recorder.get().account;
@@ -145,6 +142,22 @@ impl<'py> Dispatched<'_, 'py> {
             untraced(&recorder.getattr("recognize")?, ())?;
         }
         Ok(result)
+    }
+
+    /// Room for a call that no plan knows. A meta kernel is slow, and layers repeat their sizes.
+    fn estimate(
+        &self,
+        recorder: &Bound<'py, Recorder>,
+        sightings: &Py<Sightings>,
+        operands: &Operands,
+    ) -> PyResult<u64> {
+        let mut hasher = FxHasher::with_seed((self.key() ^ operands.moved_bytes) as usize);
+        for arg in operands.args.iter().chain(operands.kwargs.iter().map(|(_, arg)| arg)) {
+            arg.hash_sizes(recorder.py(), &mut hasher)?;
+        }
+        let call = (self.function, self.args, self.kwargs);
+        let estimate = || untraced(&recorder.getattr("estimate")?, call)?.extract();
+        Ok(sightings.get().estimates.get_or(hasher.finish(), estimate)?.0)
     }
 
     /// The tensors that it writes to, and whether they are statistics that its results ignore.

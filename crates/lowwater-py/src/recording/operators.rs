@@ -65,6 +65,10 @@ pub struct Memo<T>(Mutex<FxHashMap<u64, T>>);
 impl<T: Clone> Memo<T> {
     const CAPACITY: usize = 1 << 16;
 
+    fn empty() -> Self {
+        Self(Mutex::default())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }
@@ -92,6 +96,8 @@ pub struct Sightings {
     pub origins: Memo<Arc<Origin>>,
     /// A call's FLOPs and its backward's, by a hash of its operands' shapes.
     pub flops: Memo<(u64, u64)>,
+    /// The room that a call takes on a device, by a hash of its arguments' sizes.
+    pub estimates: Memo<u64>,
     /// An unseen write was found or could have been, so every byte is checked from now on.
     pub is_suspect: AtomicBool,
 }
@@ -100,7 +106,7 @@ pub struct Sightings {
 impl Sightings {
     #[new]
     fn new() -> Self {
-        let (origins, flops) = (Memo(Mutex::default()), Memo(Mutex::default()));
-        Self { origins, flops, is_suspect: false.into() }
+        let (origins, flops, estimates) = (Memo::empty(), Memo::empty(), Memo::empty());
+        Self { origins, flops, estimates, is_suspect: false.into() }
     }
 }

@@ -58,13 +58,13 @@ def holdings_of(
             {t: None for t in ts if t.device == device} for ts in (buffers, weights)
         )
     sharers = Counter(compat.storage_id(t) for t in (*buffers, *weights) if is_plain(t))
-    found = [Holding(Kind.FROZEN, b, bytes_of(b, device), False) for b in buffers]
+    found = [Holding(Kind.FROZEN, b, held_bytes(b, device), False) for b in buffers]
     # Data parallelism keeps its own references to the weights, and buckets for their gradients.
     is_parallel = torch.distributed.is_available() and torch.distributed.is_initialized()
     is_parallel = is_parallel and torch.distributed.get_world_size() > 1
     for weight in weights:
         is_shared = is_plain(weight) and sharers[compat.storage_id(weight)] > 1
-        count, can_leave = bytes_of(weight, device), can_stow(weight)
+        count, can_leave = held_bytes(weight, device), can_stow(weight)
         kind = Kind.TRAINED if weight.requires_grad else Kind.FROZEN
         found.append(
             Holding(kind, weight, count, can_leave and not (is_parallel or is_shared), is_shared)
@@ -80,7 +80,7 @@ def holdings_of(
     return sorted((h for h in found if h.bytes), key=lambda h: (order.index(h.kind), h.bytes))
 
 
-def bytes_of(tensor: Tensor, device: torch.device) -> int:
+def held_bytes(tensor: Tensor, device: torch.device) -> int:
     """Of a sharded tensor, this rank's part."""
     if nn.parameter.is_lazy(tensor):
         return 0

@@ -15,7 +15,7 @@ from lowwater.torch import compat
 from lowwater.torch.job import stepping
 from lowwater.torch.job.division import Division, Wants
 from lowwater.torch.job.experience import Experience
-from lowwater.torch.job.holdings import bytes_of, holdings_of
+from lowwater.torch.job.holdings import held_bytes, holdings_of
 from lowwater.torch.job.residence import Residence
 from lowwater.torch.job.trial import Habits, habits_of
 from lowwater.torch.planning.budget import Budget
@@ -65,7 +65,7 @@ class Job:
         if not self._optimizers:
             raise RuntimeError("total= has no optimizer yet: let the trainer make its own first")
         experience, self._models = self._experience, [*dict.fromkeys([*self._models, *models])]
-        experience.inputs = max(experience.inputs, sum(bytes_of(t, t.device) for t in inputs))
+        experience.inputs = max(experience.inputs, sum(held_bytes(t, t.device) for t in inputs))
         if self._residence is not None:
             self._residence.stream.exposed.clear()
         is_changed = self._signature() != self._weights

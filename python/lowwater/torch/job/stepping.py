@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from lowwater.torch import compat
 from lowwater.torch.job import pieces
 from lowwater.torch.job.division import Division
-from lowwater.torch.job.holdings import Kind, bytes_of
+from lowwater.torch.job.holdings import Kind, held_bytes
 from lowwater.torch.job.pieces import Share
 from lowwater.torch.job.residence import Residence
 from lowwater.torch.job.trial import Habits
@@ -87,7 +87,7 @@ def step_in_pieces(
             stream = (
                 residence.stream if residence and residence.is_far(Kind.STATE, weight) else None
             )
-            count = habits.temporaries * bytes_of(weight, weight.device) + fetched[id(weight)]
+            count = habits.temporaries * held_bytes(weight, weight.device) + fetched[id(weight)]
             shares.append((Share(number, weight, None, stream), count))
     if residence is not None:
         _check_place(residence, optimizer, division)

@@ -116,6 +116,8 @@ class Courses:
     def __init__(self, settings: Settings, limit: Limit) -> None:
         self.settings, self.limit = settings, limit
         self.device = CPU
+        self.is_gauged = False
+        """The allocator must be read at each call, unless a plan says what the call takes."""
         self.lock = threading.RLock()
         self.sightings = _core.Sightings()
         self.recent: list[Known] = []
@@ -158,7 +160,8 @@ class Courses:
         return usual if is_tight and is_near and latest.course.resembles(usual.course) else None
 
     def wants_plan(self, known: Known) -> bool:
-        return known.planned is None and known.plain_bytes > (known.budget or 0)
+        is_tight = known.plain_bytes > (known.budget or 0)
+        return known.planned is None and (is_tight or self.is_gauged)
 
     def plan(self, known: Known, *, thoroughly: bool = False) -> Planned:
         """The cheapest plan found within its budget, or else the lowest."""

@@ -107,6 +107,7 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         context = self._context
         if context.gauge is None:
             self._account.count_only_readings()
+            context.courses.is_gauged = True
             context.gauge = gauges.Gauge(main_device([device]), context.courses.limit)
         self.decisions.device = main_device([device, context.gauge.device])
         self.set_device(None if device == CPU else device, context.gauge, costs.rates_on(device))
