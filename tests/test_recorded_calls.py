@@ -73,6 +73,16 @@ def test_a_kernel_that_fails_raises_as_in_eager_and_recording_goes_on(fail):
     assert plan.extra_flops > 0 and len(errors) == 1
 
 
+def lazily_copied(h):
+    copy = torch._lazy_clone(h)
+    return h.mul_(3).sin() * copy.cos()
+
+
+def rank_into(out, matrix):
+    torch.linalg.matrix_rank(matrix, out=out)
+    return out
+
+
 CALLS = {
     "keywords": lambda h: torch.add(h, h.sin(), alpha=3).addmm(h, h[:64], beta=0.5, alpha=-2),
     "numbers": lambda h: (h * 2 + 0.1).clamp(-1, 2.5).pow(3),
@@ -80,6 +90,8 @@ CALLS = {
     "lists": lambda h: torch.cat([h.flip([0, 1]), h.roll([1], [0])]).sum(0, keepdim=True) * h,
     "optional tensors": lambda h: nn.functional.layer_norm(h[:, torch.arange(64)], [64]),
     "a string": lambda h: nn.functional.gelu(h, approximate="tanh"),
+    "a lazy copy": lambda h: lazily_copied(h * 2),
+    "a result that is given": lambda h: h * rank_into(torch.tensor(0), h[:4].detach()),
     "several results": lambda h: h.sort(1, descending=True)[0] * h.max(1, keepdim=True)[0],
 }
 
@@ -107,3 +119,9 @@ def test_an_interrupt_after_a_kernel_is_not_lost(monkeypatch):
         lowwater.fit(lambda x: x.sin(), "1GiB")(X.clone().requires_grad_())
     with pytest.raises(KeyboardInterrupt):
         lowwater.fit(mean_square, "min")(model, X)
+
+
+def test_a_gradient_may_be_zeros_with_no_memory():
+    weight = X.clone().requires_grad_()
+    lowwater.fit(lambda: weight.sgn().sum(), "min")().backward()
+    assert torch.equal(weight.grad, torch.zeros_like(X))

@@ -110,7 +110,8 @@ def addresses(tensor: Tensor) -> list[int]:
     if tensor.is_sparse:
         return [address for part in compat.sparse_parts(tensor) for address in addresses(part)]
     parts = (part for part in subclasses.unwrap(tensor) if part.layout == torch.strided)
-    return [part.untyped_storage().data_ptr() for part in parts if not isinstance(part, FarTensor)]
+    near = (p for p in parts if not (isinstance(p, FarTensor) or compat.is_zero_tensor(p)))
+    return [part.untyped_storage().data_ptr() for part in near]
 
 
 def running_sequence_number() -> int | None:

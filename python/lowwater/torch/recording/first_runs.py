@@ -20,6 +20,8 @@ _LEAST_PER_CHANNEL = 256
 def start_of(op: OpOverload) -> Start | None:
     if op is aten.native_batch_norm.default:
         return _batch_norm
+    if op is aten._lazy_clone.default:
+        return lambda args, _: (_copy_now(*args), _copy_now)
     return partial(_in_this_grad_mode, op) if op.overloadpacket is aten.mkldnn_rnn_layer else None
 
 
@@ -32,6 +34,13 @@ def _in_this_grad_mode(op: OpOverload, args: Sequence[Any], kwargs: dict[str, An
             return op(*args, **kwargs)
 
     return op(*args, **kwargs or {}), repeat
+
+
+def _copy_now(tensor: Tensor) -> Tensor:
+    """A later copy would allocate under a lock that dropping either tensor takes too."""
+    copy: Tensor = aten._lazy_clone.default(tensor)
+    copy.untyped_storage().data_ptr()
+    return copy
 
 
 def _batch_norm(args: Sequence[Any], _kwargs: dict[str, Any] | None) -> Ran:
