@@ -22,7 +22,7 @@ class Draws(dict[int, Kernel]):
     """For each random call of one run, a kernel that repeats it."""
 
     def first(
-        self, number: int, target: Kernel, device: torch.device, *args: Any, **kwargs: Any
+        self, number: int, target: Kernel, device: torch.device, /, *args: Any, **kwargs: Any
     ) -> Any:
         result, self[number] = _draw(target, devices.default_generator(device), args, kwargs)
         return result
