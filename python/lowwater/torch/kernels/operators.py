@@ -72,6 +72,7 @@ _SELECTING = {
     aten.nonzero_static: "self",
     aten._embedding_bag_backward: "bag_size",
 }
+_WEIGHT_SHARE = 16
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
@@ -141,6 +142,14 @@ def mutable_arguments(op: OpOverload) -> tuple[str, ...]:
 def keeps_statistics(op: OpOverload) -> bool:
     """Whether all that it changes is running statistics, which its results do not depend on."""
     return op.name() in _BATCH_NORMS
+
+
+def gains_by_weight_first(input_size: int, weight_size: int, stride: Sequence[int]) -> bool:
+    """Whether a convolution's backward needs less as two calls, the weight's gradient first.
+
+    That then waits beside the input's workspace, which with strides is the larger one.
+    """
+    return max(stride) == 1 and weight_size <= input_size / _WEIGHT_SHARE
 
 
 def selectors(target: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from lowwater import _core
 from lowwater.torch.planning.lowered import Lowered
 from lowwater.torch.planning.search import QUICK_EFFORT, SEEDED_EFFORT, as_scheduled
 from lowwater.torch.planning.settings import Settings
-from lowwater.torch.rewriting import fusing, splitting
+from lowwater.torch.rewriting import convolutions, fusing, splitting
 from lowwater.torch.trace import Trace
 from lowwater.torch.tracing.stored import search
 
@@ -31,7 +31,7 @@ def variants(trace: Trace, settings: Settings) -> Iterator[Trace]:
 
 
 def _fused(trace: Trace) -> Trace:
-    fused = fusing.fuse(trace)
+    fused = fusing.fuse(convolutions.parted(trace))
     return fused if _agrees(fused, trace) else trace
 
 
