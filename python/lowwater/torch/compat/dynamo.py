@@ -15,6 +15,7 @@ from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.constant import ConstantVariable
 from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -48,7 +49,18 @@ def reconsider_containers() -> None:
         set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.DEFAULT, _FrameAction.DEFAULT))
 
 
-def _patches() -> Iterator[AbstractContextManager[Any]]:
+def _denying_compilation(handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Torch's own code is still told the truth, since it then takes paths that can be traced."""
+
+    def answer(variable: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+            return handler(variable, frame, *args, **kwargs)
+        return ConstantVariable.create(False)
+
+    return answer
+
+
+def _patches(is_broken: bool) -> Iterator[AbstractContextManager[Any]]:
     # It starts no graph in torch's own modules, so the blocks of a broken loop would be eager.
     yield patch.object(trace_rules, "check", _is_skipped_unless_container)
     # It would make `dist.all_reduce` and its kin differentiable, which eager's are not.
@@ -56,6 +68,9 @@ def _patches() -> Iterator[AbstractContextManager[Any]]:
     # It would spell `addcdiv` as three operators, which round differently.
     handlers = TorchInGraphFunctionVariable._get_handlers()
     yield patch.dict(handlers, {torch.addcdiv: lambda *_, **__: None})
+    # A library that sees tracing spends memory to avoid a break, which is then of no use.
+    questions = (torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling) * is_broken
+    yield patch.dict(handlers, {q: _denying_compilation(handlers[q]) for q in questions})
     # At `.item()` it advises a setting that we turn off.
     yield patch.object(logging.getLogger("torch._dynamo.variables.tensor"), "disabled", True)
     # It logs a traceback through torch before it raises the same error.
@@ -63,15 +78,17 @@ def _patches() -> Iterator[AbstractContextManager[Any]]:
 
 
 class UnreadableError(Exception):
-    """Dynamo failed on the outermost frame, so none of the user's code has run."""
+    """The outermost frame failed, or broke where it may not. None of the user's code has run."""
 
 
 class Compiled:
     """`torch.compile`, with our settings and patches in force only while it compiles."""
 
-    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], backend: Callable[..., Any], may_break: bool
+    ) -> None:
         self.compilations = 0
-        self._code = function.__code__
+        self._code, self._may_break = function.__code__, may_break
         context: Any = torch._dynamo.optimize(backend)
         if callback := getattr(context, "callback", None):  # The user may have turned Dynamo off.
             context.callback = partial(self._compile, callback)
@@ -80,19 +97,28 @@ class Compiled:
 
     def _compile(self, callback: Callable[..., Any], frame: Any, *args: Any) -> Any:
         """Dynamo calls it only for a frame that has no graph yet."""
+        is_entry = frame.f_code is self._code
         with compile_lock, _settings(), ExitStack() as patches:
-            for change in _patches():
+            for change in _patches(is_broken=not is_entry):
                 patches.enter_context(change)
             try:
                 result = callback(frame, *args)
             except TorchDynamoException as error:
-                if frame.f_code is self._code:
+                if is_entry:
                     raise UnreadableError from error
                 # It runs as in eager, which raises the user's own error if there is one.
                 strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
                 return ConvertFrameReturn(frame_exec_strategy=strategy)
+        if is_entry and not (self._may_break or _is_one_graph(result)):
+            raise UnreadableError
         self.compilations += result.guarded_code is not None
         return result
+
+
+def _is_one_graph(result: Any) -> bool:
+    """Whether a frame's new code calls a graph, and no frame to go on after it."""
+    names = " ".join(result.guarded_code.code.co_names) if result.guarded_code else ""
+    return "__compiled_fn" in names and "__resume_at" not in names
 
 
 def would_misread() -> bool:

@@ -15,6 +15,7 @@ from lowwater.torch.planning.settings import Settings
 from lowwater.torch.recording.scope import Scope
 from lowwater.torch.tracing import bridge, entries, region
 from lowwater.torch.tracing.capture.recorder import UntraceableError
+from lowwater.torch.tracing.comparison import CostlierError
 from lowwater.torch.tracing.invocation import Invocation
 from lowwater.torch.tracing.pieces import Pieces
 from lowwater.torch.tracing.whole import WholeSteps
@@ -37,6 +38,8 @@ class _Route:
     entry: dynamo.Compiled
     recorded_from: int = NEVER
     """The bytes of inputs from which it is recorded and not traced."""
+    compared_up_to: int = -1
+    """The most bytes of inputs at which it was recorded, to see what the default route needs."""
     retraces: int = 0
     """How many calls in a row have been traced anew."""
 
@@ -44,6 +47,8 @@ class _Route:
 class Compiled:
     def __init__(self, step: Callable[..., Any], settings: Settings, limit: Limit) -> None:
         self._step = step
+        # The backward of several graphs is not foreseen, so no least peak can be planned for it.
+        self._may_break = not limit.is_lowest
         self._routes: dict[Hashable, _Route] = {}
         self._whole, self._pieces = WholeSteps(settings, limit), Pieces(settings, limit)
 
@@ -52,23 +57,27 @@ class Compiled:
     ) -> tuple[Any, Callable[[], Plan | None]]:
         """The step's result, and a function that gives its plan."""
         route, size = self._route(scope, [*args, *kwargs.values()]), scope.outcome.input_bytes or 0
-        recorded_from = route.recorded_from
+        recorded_from, compared_up_to = route.recorded_from, route.compared_up_to
         if size < recorded_from and route.retraces < _MOST_RETRACES and not dynamo.would_misread():
             call, drawn = _Call(self._whole, self._pieces, scope), random.getstate()
             before = route.entry.compilations
             try:
                 with region.running(call, (args, kwargs)):
                     result = route.entry.run(self._step, args, kwargs)
+            except CostlierError:
+                recorded_from = size if size <= compared_up_to else recorded_from
+                compared_up_to = max(size, compared_up_to)
             except (_LeftToTheRecorderError, dynamo.UnreadableError) as left:
-                random.setstate(drawn)  # Dynamo draws Python's numbers before its graph runs.
                 scope.traced_refusal = getattr(left, "refusal", None)
                 recorded_from = size if scope.traced_refusal else 0
             else:
                 route.retraces = (route.retraces + 1) * (route.entry.compilations > before)
                 return result, self._whole.plan if call.is_whole else scope.outcome.plan
+            random.setstate(drawn)  # Dynamo draws Python's numbers before its graph runs.
         scope.outcome.graphs = 0
         result = self._step(*args, **kwargs)
-        route.recorded_from = recorded_from  # Not if the fault was in this call's arguments.
+        # Not if the fault was in this call's arguments.
+        route.recorded_from, route.compared_up_to = recorded_from, compared_up_to
         return result, scope.outcome.plan
 
     def _route(self, scope: Scope, args: Sequence[Any]) -> _Route:
@@ -76,7 +85,7 @@ class Compiled:
         if kind not in self._routes:
             with scope.lifted():
                 dynamo.reconsider_containers()
-                self._routes[kind] = _Route(entries.compiled(kind))
+                self._routes[kind] = _Route(entries.compiled(kind, self._may_break))
         return self._routes[kind]
 
 

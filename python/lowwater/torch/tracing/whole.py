@@ -17,12 +17,14 @@ from lowwater.torch.planning.lowered import Lowered, Part, Surroundings, largest
 from lowwater.torch.planning.search import as_scheduled, checkpoints_of, traffic_of
 from lowwater.torch.planning.settings import Settings
 from lowwater.torch.trace import Trace
-from lowwater.torch.tracing import buckets, planner
+from lowwater.torch.tracing import buckets, comparison, planner
 from lowwater.torch.tracing.capture.template import REMEMBERED_SIZES, Used
 from lowwater.torch.tracing.invocation import Invocation
 from lowwater.torch.tracing.planner import Planner
 from lowwater.torch.tracing.program import Program
 
+# A trace copies its small inputs, which should not decide between the routes.
+_AS_MUCH = 1.01
 _RESUMED = "This backward was not foreseen, so it starts with nothing saved. Only it is shown."
 
 
@@ -35,6 +37,8 @@ class WholeSteps:
         self._settings, self._limit = settings, limit
         self._latest: Plan | None = None
         self._planner = Planner(settings.strategy)
+        self._estimator = Planner(settings.strategy)
+        """For graphs whose workspaces are not measured."""
         self._plans: LRUCache[Hashable, tuple[Program, Plan]] = LRUCache(REMEMBERED_SIZES)
         self._used: dict[Hashable, Used] = {}
 
@@ -42,7 +46,7 @@ class WholeSteps:
         return self._latest
 
     def prepare(self, invocation: Invocation, args: Sequence[Any]) -> None:
-        """Give `invocation` a program, or raise `BudgetError`."""
+        """Give `invocation` a program, or raise `BudgetError` or `CostlierError`."""
         shape = invocation.shape
         used = self._used.get(shape.template.results_kind, shape.template.likely_used)
         trace = shape.trace(used)
@@ -73,13 +77,32 @@ class WholeSteps:
         key = (shape, used, part, around, may_join)
         with planner.lock:
             if key not in self._plans:
-                traces = planner.variants(shape.trace(used), self._settings)
-                lowered = (self._lower(trace, part, around, inputs) for trace in traces)
+                unfused = shape.trace(used)
+                traces = planner.variants(unfused, self._settings)
+                fused = next(traces)
+                if part is Part.WHOLE and self._limit.bytes is None:
+                    self._refuse_costlier(unfused, Lowered(fused, part, around, None), inputs)
+                lowered = (self._lower(t, part, around, inputs) for t in chain([fused], traces))
                 order = shape.template.receivers[::-1] * may_join
                 self._plans[key] = self._plan(next(lowered), lowered, inputs, order)
             program, plan = self._plans[key]
         self._latest = plan
         return program
+
+    def _refuse_costlier(self, unfused: Trace, ours: Lowered, inputs: dict[int, Tensor]) -> None:
+        """A trace that is in doubt may take only what an earlier call has needed."""
+        most, estimate = self._limit.granted * _AS_MUCH, partial(self._need, self._estimator)
+        # Measuring takes memory too, so it comes last.
+        if comparison.is_in_doubt(unfused, ours, estimate) and (
+            estimate(ours) > most or self._need(self._planner, ours.measured(inputs)) > most
+        ):
+            raise comparison.CostlierError
+
+    def _need(self, searcher: Planner, lowered: Lowered) -> int:
+        """The budget that a graph would get, where that depends on the graph."""
+        if self._limit.is_lowest:
+            return searcher.lowest(lowered, least=self._limit.is_least)["peak_bytes"]
+        return self._limit.for_peak(planner.plain_peak(lowered))
 
     def _lower(
         self, trace: Trace, part: Part, around: Surroundings, inputs: dict[int, Tensor]
