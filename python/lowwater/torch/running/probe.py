@@ -158,6 +158,8 @@ def _measure(
         # A transport may stage a copy of each buffer, and holds them as long as the result.
         staged = sum(traced) + sum(values[value].bytes for value in call.reads)
         return Usage(0, tuple(size + staged * operators.is_staged(call.target) for size in traced))
+    if call.kind.startswith("triton."):  # It allocates nothing, and may take any number as a place.
+        return Usage(0, traced)
     selectors = operators.selectors(call.target, call.args, call.kwargs)
     # Zeros are valid indices; ones are valid divisors and probabilities.
     for fill in (0, 1) if device == CPU or _is_safe_on_a_card(call) else ():

@@ -109,6 +109,7 @@ class _RecordedRun(Run):
     def save(self, tensor: Tensor) -> _core.Saved:
         return self._recorder.refer(tensor)
 
-    def record(self, kind: str, kernel: Callable[..., Any], *operands: Tensor) -> Any:
-        """A fused kernel reads memory itself, and makes no call that the recorder would see."""
-        return self._recorder.call(kernel, (*map(real, operands),), None, Description(kind, kernel))
+    def record(self, kind: str, kernel: Callable[..., Any], *operands: Any) -> Any:
+        """A fused or Triton kernel reads memory itself, and makes no call for the recorder to see."""
+        described = Description(kind, kernel, written=getattr(kernel, "written", ()))
+        return self._recorder.call(kernel, (*map(real, operands),), None, described)

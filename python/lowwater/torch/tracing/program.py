@@ -118,7 +118,7 @@ class _Writer:
             source.comment(f"{call.origin.module} {call.origin.line}".strip())
         kernel = None
         first: tuple[Any, ...] = ()
-        if is_recorded and call.kind.startswith("fused."):
+        if is_recorded and call.kind.startswith(("fused.", "triton.")) and call.writes:
             kernel, first = "run.record", (call.kind, call.target)
         elif call.draw is not None and not is_backward:
             if call.draw in self._drawn or self._lowered.part is Part.RESUMED:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowwater.torch import compat
-from lowwater.torch.compat import FakeTensor, FakeTensorMode, OpOverload, aten
+from lowwater.torch.compat import FakeTensor, FakeTensorMode, OpOverload, aten, launches
 from lowwater.torch.kernels import execution, operators
 from lowwater.torch.trace import Call, Origin, Ref, Value, leaves, map_leaves
 from lowwater.torch.tracing.capture.symbols import Symbols
@@ -26,6 +26,8 @@ class UntraceableError(Exception):
 class Recorder(compat.TorchDispatchMode):
     """Sits above a fake mode and below autograd, autocast and tensor subclasses."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, fake_mode: FakeTensorMode, symbols: Symbols) -> None:
         super().__init__()
         self.fake_mode = fake_mode
@@ -37,8 +39,9 @@ class Recorder(compat.TorchDispatchMode):
         self.origin = Origin()
         self.origins: dict[int, Origin] = {}
         """By the sequence number of the autograd node, for calls in the backward."""
-        self.in_backward = False
+        self._in_backward = False
         self._latest: dict[int, int] = {}
+        self._at_return: dict[int, int] = {}
         self._alive: list[Tensor] = []  # Or a later storage could take a dead one's id.
         self._in_flight: dict[int, tuple[int, ...]] = {}
 
@@ -77,6 +80,11 @@ class Recorder(compat.TorchDispatchMode):
         self.constants[self.declare(fake)] = real
         return fake
 
+    def start_backward(self) -> None:
+        """Forget any earlier backward, which may have written over what the forward saved."""
+        self._at_return = self._at_return or dict(self._latest)
+        self._latest, self.calls, self._in_backward = dict(self._at_return), [], True
+
     def take_calls(self) -> tuple[Call, ...]:
         calls, self.calls = self.calls, []
         return tuple(calls)
@@ -87,6 +95,10 @@ class Recorder(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind not in (Tensor, torch.nn.Parameter, FakeTensor) for kind in types):
             return NotImplemented  # The subclass calls back with its inner tensors.
+        if func is launches.OPERATOR:
+            return self._launch(kwargs)
+        if not isinstance(func, OpOverload):
+            raise UntraceableError(f"{func} runs code of its own")
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -118,6 +130,16 @@ class Recorder(compat.TorchDispatchMode):
         self._record(func, traced_args, traced_kwargs, result, changed)
         return result
 
+    def _launch(self, keywords: dict[str, Any]) -> None:
+        """A Triton kernel returns nothing, and changes some of its arguments in place."""
+        named = {name: self._fake(arg) for name, arg in keywords["kwargs"].items()}
+        if not launches.is_plain(keywords):
+            raise UntraceableError("it gives a Triton kernel a tuple or a tensor descriptor")
+        launch = launches.Launch(keywords | {"kwargs": named})
+        args = map_leaves((list(keywords["grid"]), *named.values()), self._argument)
+        updates = self._next_versions([named[name] for _, name in launch.written])
+        self.calls.append(Call(launch, args, {}, (), updates, self._origin(), None, not updates))
+
     def _fake(self, arg: Any) -> Any:
         is_real = isinstance(arg, Tensor) and not isinstance(arg, FakeTensor)
         return self.constant(arg) if is_real else arg
@@ -138,8 +160,7 @@ class Recorder(compat.TorchDispatchMode):
         self, op: OpOverload, args: Any, kwargs: Any, result: Any, changed: Sequence[Tensor]
     ) -> None:
         results = tuple(self._fresh(leaf) for leaf in leaves(result))
-        storages = dict.fromkeys(compat.storage_id(tensor) for tensor in changed)
-        updates = tuple(self._next_version(storage) for storage in storages)
+        updates = self._next_versions(changed)
         only_checks = not compat.schema(op).returns and not updates
         is_effect = only_checks or operators.communicates(op)
         if not (is_effect or updates or any(value is not None for value in results)):
@@ -164,6 +185,9 @@ class Recorder(compat.TorchDispatchMode):
             raise UntraceableError("it makes a sparse tensor")
         return None if compat.storage_id(result) in self._latest else self.declare(result)
 
+    def _next_versions(self, changed: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+        return tuple(map(self._next_version, dict.fromkeys(map(compat.storage_id, changed))))
+
     def _next_version(self, storage: int) -> tuple[int, int]:
         old = self._latest[storage]
         if old in self.constants:
@@ -173,7 +197,7 @@ class Recorder(compat.TorchDispatchMode):
         return old, new
 
     def _origin(self) -> Origin:
-        node = compat.running_node() if self.in_backward else None
+        node = compat.running_node() if self._in_backward else None
         if node is not None:
             self.origin = self.origins.get(compat.sequence_number(node), self.origin)
         return self.origin

@@ -254,8 +254,7 @@ class Template:
 
     def _trace_backward(self, used: Used) -> Backward:
         recorder = self._recorder
-        recorder.take_calls()  # Those of a backward that failed part way.
-        recorder.in_backward = True
+        recorder.start_backward()
         tangents = {
             i: _dense_like(subclasses.as_gradient(self._made[i].detach())) for i in sorted(used)
         }
