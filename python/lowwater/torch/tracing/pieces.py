@@ -110,6 +110,6 @@ class _RecordedRun(Run):
         return self._recorder.refer(tensor)
 
     def record(self, kind: str, kernel: Callable[..., Any], *operands: Any) -> Any:
-        """A fused or Triton kernel reads memory itself, and makes no call for the recorder to see."""
+        """A fused or Triton kernel reads memory itself, and makes no call that a mode sees."""
         described = Description(kind, kernel, written=getattr(kernel, "written", ()))
         return self._recorder.call(kernel, (*map(real, operands),), None, described)

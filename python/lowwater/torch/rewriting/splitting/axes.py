@@ -38,7 +38,9 @@ class Axes:
     operands: tuple[Labelled, ...]
     """One for each of the call's `refs`."""
     results: tuple[Labelled, ...]
-    """One for each of the call's `writes`."""
+    """One for each of the call's `writes` that is no token."""
+    tokens: tuple[int, ...] = ()
+    """Values written whose contents nothing depends on, so that any slice's will do."""
     averages: bool = False
     """Results are means, not sums, over the axes that they lack."""
     needs_runs: bool = False

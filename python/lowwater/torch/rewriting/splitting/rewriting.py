@@ -92,6 +92,10 @@ class _Writer:
         sums = {region: _Sum(terms) for region, terms in counts.items()}
         for self._slice, box in boxes.items():
             self._cut_one(call, axes, box, sums)
+            # The first slice has made the tokens.
+            call = replace(
+                call, results=tuple(None if v in axes.tokens else v for v in call.results)
+            )
         for value in call.writes:
             self._assemble(value, self._is_wide(value, axes))
 
@@ -117,7 +121,7 @@ class _Writer:
         ids = (part.value for part in parts)
         sliced = replace(
             _reading(call, operands),
-            results=tuple(v if v is None else next(ids) for v in call.results),
+            results=tuple(v if v is None or v in axes.tokens else next(ids) for v in call.results),
         )
         self._emit(axes.resize(sliced, box, parts[0]) if axes.resize else sliced)
         for result, region, part in zip(axes.results, regions, parts, strict=True):

@@ -48,6 +48,12 @@ _UNTAGGED_POINTWISE = {
     aten.mish_backward.default,
     aten.softplus_backward.default,
 }
+_CUDA_ATTENTION = (
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_flash_attention.default,
+)
+_ALIGNMENT = 16
 
 
 def is_pointwise(call: Call) -> bool:
@@ -60,6 +66,10 @@ def is_pointwise(call: Call) -> bool:
 def axes_of(call: Call, values: Sequence[Value]) -> Axes | None:
     if call.is_seen or call.holds or not call.writes:
         return None
+    tokens: tuple[int, ...] = ()
+    if call.target in _CUDA_ATTENTION:  # With no dropout, its seeds are only passed on.
+        tokens = tuple(value for value in call.results[2:] if value is not None)
+        call = replace(call, results=call.results[:2])
     written = _written(call, values)
     if written is None:
         return None
@@ -73,7 +83,7 @@ def axes_of(call: Call, values: Sequence[Value]) -> Axes | None:
     if rule is None or not isinstance(op, OpOverload):
         return None
     pattern = rule(operators.named_arguments(op, call.args, call.kwargs), written[0])
-    return None if pattern is None else _match(pattern, op, call, written)
+    return None if pattern is None else replace(_match(pattern, op, call, written), tokens=tokens)
 
 
 def _written(call: Call, values: Sequence[Value]) -> list[Ref] | None:
@@ -267,6 +277,30 @@ def _attention(args: Arguments, _result: Ref) -> _Pattern:
     tensors = ("query", "key", "value", "grad_out", "out", "logsumexp")
     operands: dict[str, Labels] = dict.fromkeys(tensors, (0, 1))
     return _Pattern(operands | {"attn_mask": (0, 1, None, None)}, [(0, 1)] * 3, ["attn_mask"])
+
+
+@_for(
+    *_CUDA_ATTENTION,
+    aten._scaled_dot_product_cudnn_attention_backward.default,
+    aten._scaled_dot_product_efficient_attention_backward.default,
+    aten._scaled_dot_product_flash_attention_backward.default,
+)
+def _cuda_attention(args: Arguments, result: Ref) -> _Pattern | None:
+    """By batch only, since the kernels take some operands' strides from their count of heads."""
+    # A dropout mask depends on the place in the batch, and a backward draws it again.
+    unusual = ("dropout_p", "return_debug_mask", "cum_seq_q")
+    bias, sums = args.get("attn_bias"), args.get("logsumexp")
+    if (
+        any(args.get(name) for name in unusual)
+        or not args.get("compute_log_sumexp", True)
+        or any(args.get("grad_input_mask", ())[3:])
+        or any(len(ref.shape) != 4 for ref in (result, bias or result))
+        or (sums and sums.stride[0] * sums.dtype.itemsize % _ALIGNMENT)
+    ):
+        return None
+    tensors = ("query", "key", "value", "grad_out", "grad_out_", "out", "logsumexp")
+    operands: dict[str, Labels] = dict.fromkeys(tensors, (0,))
+    return _Pattern(operands | {"attn_bias": (0, None, None, None)}, [(0,)] * 3, ["attn_bias"])
 
 
 @_for(aten.convolution.default, aten.convolution_backward.default)
