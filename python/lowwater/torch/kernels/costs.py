@@ -54,7 +54,8 @@ NORMALISING_PASSES = 2
 
 # Nominal peaks, not measured here: dense TFLOP/s in 16 bits, in TF32 and in float32, and TB/s.
 _CARDS = {
-    "B200": (2250, 1100, 75, 8.0),
+    "GB300": (2500, 1250, 80, 8.0),
+    "B200": (2250, 1125, 75, 7.7),
     "H200": (989, 495, 67, 4.8),
     "H100": (989, 495, 67, 3.35),
     "A100": (312, 156, 19.5, 2.0),
