@@ -42,7 +42,7 @@ lint: setup
 
 BENCHES ?= planning budgets against_checkpointing trainer host_time paper_table first_step \
 	changing_shapes offloading predictions packing deploy collectives segmenting cost_model splitting compiled \
-	runtime sweep report spanning prediction scale
+	runtime sweep report spanning prediction scale fragmentation
 
 bench: setup
 	$(BIN)/python -m pip install --quiet --group bench

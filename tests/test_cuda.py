@@ -1,17 +1,24 @@
 """The budget and eager's results on a CUDA device."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+from caching_allocator import Allocator
 from test_splitting import trace_of
+from torch._inductor.analysis import device_info
 from training import assert_same, assert_trains_as_eager, mean_square, measured_peak, mlp
 
 import lowwater
 from lowwater import _core
+from lowwater.torch import compat
 from lowwater.torch.kernels import costs, devices
+from lowwater.torch.planning.budget import Budget
+from lowwater.torch.planning.limit import Limit
 from lowwater.torch.planning.lowered import Lowered, Part, Surroundings
 from lowwater.torch.recording.decisions import Decisions
+from lowwater.torch.recording.gauges import Gauge
 from lowwater.torch.trace import Value
 from lowwater.torch.tracing import planner
 from lowwater.torch.tracing.program import Program
@@ -36,7 +43,7 @@ MIB = 1 << 20
     ],
 )
 def test_requests_round_up_as_the_caching_allocator_does(monkeypatch, settings, requested, charged):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    monkeypatch.setattr(compat, "allocator_settings", lambda: settings)
     assert devices.allocated_bytes(requested, torch.device("cuda", 0)) == charged
 
 
@@ -47,6 +54,17 @@ def test_rates_follow_the_card_and_the_type():
     assert costs.rates_of_card("NVIDIA L40S", False) != costs.rates_of_card("NVIDIA L4", False)
 
 
+@pytest.mark.parametrize("card", ["GB300", "B200", "H100", "A100"])
+def test_rates_agree_with_the_data_sheets_that_torch_lists(card):
+    sheet = device_info.lookup_device_info(f"NVIDIA {card}")
+    if not hasattr(sheet, "tops_sparsity_factor"):
+        pytest.skip("this torch does not tell sparse rates from dense ones")
+    half = sheet.tops[torch.bfloat16] / sheet.tops_sparsity_factor
+    rates = costs.rates_of_card(f"NVIDIA {card}", False)
+    assert rates.byte == pytest.approx(half / sheet.dram_bw_gbs * 1000, rel=0.025)
+    assert rates.wide_flop == round(half / sheet.tops[torch.float32])
+
+
 def test_auto_respects_a_cap_on_the_process(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (900, 1000))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 50)
@@ -54,6 +72,45 @@ def test_auto_respects_a_cap_on_the_process(monkeypatch):
     for fraction, free in ((1.0, 920), (0.25, 220)):
         monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _, f=fraction: f)
         assert devices.free_bytes(torch.device("cuda", 0)) == free
+
+
+@pytest.mark.parametrize(
+    ("before", "free", "after"),
+    [
+        ("", 150, "expandable_segments:True"),
+        ("max_split_size_mb:64", 150, "max_split_size_mb:64,expandable_segments:True"),
+        ("", 250, ""),
+        ("expandable_segments:False", 150, "expandable_segments:False"),
+    ],
+)
+def test_segments_become_expandable_when_room_is_short(monkeypatch, before, free, after):
+    settings = [before]
+    monkeypatch.setattr(compat, "allocator_settings", lambda: settings[-1])
+    monkeypatch.setattr(compat, "set_allocator_settings", settings.append)
+    monkeypatch.setattr(devices, "free_bytes", lambda _: free)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    for _ in range(2):
+        Gauge(torch.device("cuda", 0), Limit(Budget.parse(100)))
+    assert settings == [*dict.fromkeys([before, after])]
+
+
+def test_torch_keeps_the_settings_that_it_is_given():
+    before = compat.allocator_settings()
+    try:
+        compat.set_allocator_settings("max_split_size_mb:64")
+        assert devices.allocated_bytes(64 * MIB, torch.device("cuda", 0)) == 84 * MIB
+    finally:
+        compat.set_allocator_settings(before)
+
+
+@pytest.mark.parametrize("is_expandable", [False, True])
+def test_in_the_model_only_an_expandable_segment_gives_back_part_of_itself(is_expandable):
+    allocator = Allocator(cap=420 * MIB, is_expandable=is_expandable)
+    allocator.free(allocator.allocate(200 * MIB))
+    allocator.allocate(20 * MIB)
+    assert allocator.reserved == 200 * MIB
+    with nullcontext() if is_expandable else pytest.raises(MemoryError):
+        allocator.allocate(400 * MIB)
 
 
 def test_a_trace_on_a_card_is_lowered_planned_and_written_out():

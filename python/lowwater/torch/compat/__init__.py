@@ -3,6 +3,7 @@
 This file has those of tensors, operators, autograd and the profiler.
 """
 
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -344,6 +345,24 @@ def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
 
     vars(noted).update(_wrapped_by_lr_sched=True, hooked=True)
     optimizer.step = MethodType(noted, optimizer)
+
+
+# CUDA's allocator
+
+_given_settings: list[str] = []
+
+
+def allocator_settings() -> str:
+    """Early versions cannot be asked, so they miss what the user sets at run time."""
+    asked = getattr(_C, "_accelerator_getAllocatorSettings", str)()
+    named = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return asked or "".join(_given_settings) or named
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Some of those that are left out go back to their defaults."""
+    _C._accelerator_setAllocatorSettings(settings)
+    _given_settings[:] = [settings]
 
 
 # Measuring

@@ -1,8 +1,9 @@
 """What CUDA's caching allocator may charge for a request, after `CUDACachingAllocator.cpp`."""
 
-import os
 import re
 from functools import cache
+
+from lowwater.torch import compat
 
 _LEAST_BLOCK = 512
 _MIB = 1 << 20
@@ -13,8 +14,7 @@ _OVERSIZE_MIB = 20
 
 
 def charged(requested: int) -> int:
-    settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
-    divisions, most_split, oversize = _read(settings)
+    divisions, most_split, oversize = _read(compat.allocator_settings())
     step = _LEAST_BLOCK
     if divisions > 1 and requested > _LEAST_BLOCK * divisions:
         step = (1 << requested.bit_length() - 1) // divisions

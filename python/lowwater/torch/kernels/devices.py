@@ -12,6 +12,9 @@ import torch
 from lowwater.torch import compat
 from lowwater.torch.kernels import caching
 
+# Fixed segments can reserve nearly so many times a step's peak: see `benches/fragmentation.py`.
+_FRAGMENTED = 2
+
 
 def allocated_bytes(requested: int, device: torch.device) -> int:
     """The most that the allocator charges for a request."""
@@ -25,6 +28,20 @@ def allocator_counters(device: torch.device) -> tuple[int, int]:
         return 0, 0
     counters = statistics["allocated_bytes"]["all"]
     return counters["current"], counters["allocated"]
+
+
+def limit_fragments(device: torch.device, budget: int) -> None:
+    """Turn on expandable segments if room is short, since the allocator can free parts of those."""
+    settings = compat.allocator_settings()
+    if (
+        device.type != "cuda"
+        or sys.platform != "linux"
+        or "expandable_segments:" in settings.replace(" ", "")
+    ):
+        return
+    if torch.cuda.get_allocator_backend() == "native" and free_bytes(device) < _FRAGMENTED * budget:
+        compat.set_allocator_settings(f"{settings},expandable_segments:True".lstrip(","))
+        torch.cuda.empty_cache()  # Or its fixed segments would be used again.
 
 
 def likely_card(device: torch.device) -> torch.device | None:

@@ -21,7 +21,9 @@ class Gauge:
 
     def __init__(self, device: torch.device, limit: Limit) -> None:
         self.device = device
-        self.margin = (limit.bytes or limit.granted) // _MARGIN_SHARE
+        budget = limit.bytes or limit.granted
+        devices.limit_fragments(device, budget)
+        self.margin = budget // _MARGIN_SHARE
         """It is counted as live, and the step may use it up."""
         self._added = self.margin + (limit.library_bytes or 0)
         self._outside, self._earlier = self._read()
