@@ -154,7 +154,7 @@ class Around(nn.Module):
 
     def forward(self, x):
         result = self.function(self.first(x))
-        return (result.flatten() * torch.arange(result.numel()).cos()).sum()
+        return (result.flatten() * torch.randn(result.numel())).sum()
 
 
 def changed_in_part(x):
