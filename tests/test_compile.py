@@ -120,7 +120,7 @@ def test_a_graph_break_under_autocast():
             return layers[2](F.silu(layers[1](x) * 2))[:8].float().square().mean()
 
     model, x = gated_layers(), torch.randn(1024, 64)
-    step = assert_close_to_eager(loss, model, x, budget="1GiB", tolerance=2e-2)
+    step = assert_close_to_eager(loss, model, x, tolerance=2e-2)
     assert lowwater.plan_of(step).graphs == 2
     assert is_fused(step, "silu")
     assert_keeps_budget(step, model, x)
@@ -362,7 +362,7 @@ def test_dynamo_is_patched_only_while_it_compiles():
         look()
         return layer(x).sum()
 
-    lowwater.fit(loss, "1GiB", compile=True)(nn.Linear(4, 4), torch.randn(2, 4)).backward()
+    lowwater.fit(loss, compile=True)(nn.Linear(4, 4), torch.randn(2, 4)).backward()
     assert seen == [before]
 
 
@@ -385,4 +385,4 @@ def test_a_view_that_crosses_a_break_may_be_changed_in_place():
         out.view(-1, 8)[chosen] += layer(x.view(-1, 8)[chosen])
         return out.square().mean()
 
-    assert_close_to_eager(loss, nn.Linear(8, 8), torch.randn(2, 6, 8), budget="1GiB")
+    assert_close_to_eager(loss, nn.Linear(8, 8), torch.randn(2, 6, 8))

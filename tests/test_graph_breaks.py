@@ -183,7 +183,7 @@ def test_more_layers_than_dynamo_would_recompile_for():
 
     model, step = (
         nn.ModuleList(Layer(index) for index in range(10)),
-        lowwater.fit(loss, "50%", compile=True),
+        lowwater.fit(loss, "min", compile=True),
     )
     assert_keeps_budget(step, model, X)
     assert lowwater.plan_of(step).graphs == 10

@@ -1,12 +1,20 @@
 """The recorder reads tensors from memory and takes calls from the dispatcher. Nobody can tell."""
 
+import contextlib
+import copy
+import itertools
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from training import assert_trains_as_eager, mean_square, mlp
+from training import assert_keeps_budget, assert_trains_as_eager, mean_square, mlp
 
 import lowwater
+from lowwater.torch import compat
+from lowwater.torch.recording import scope
 
 X = torch.randn(512, 64, generator=torch.Generator().manual_seed(0))
 
@@ -74,8 +82,8 @@ def test_a_kernel_that_fails_raises_as_in_eager_and_recording_goes_on(fail):
 
 
 def lazily_copied(h):
-    copy = torch._lazy_clone(h)
-    return h.mul_(3).sin() * copy.cos()
+    twin = torch._lazy_clone(h)
+    return h.mul_(3).sin() * twin.cos()
 
 
 def rank_into(out, matrix):
@@ -125,3 +133,44 @@ def test_a_gradient_may_be_zeros_with_no_memory():
     weight = X.clone().requires_grad_()
     lowwater.fit(lambda: weight.sgn().sum(), "min")().backward()
     assert torch.equal(weight.grad, torch.zeros_like(X))
+
+
+def test_a_deep_copy_counts_in_the_budget():
+    def loss(model, x):
+        hidden = model(x)
+        return hidden.square().mean() + copy.deepcopy([x * 2, x * 3])[0].mean()
+
+    model, step = mlp(), lowwater.fit(loss, "60%", exact=True)
+    for _ in range(3):
+        assert_keeps_budget(step, model, X)
+
+
+@pytest.mark.parametrize("is_block", [False, True])
+def test_ctrl_c_at_any_call_while_a_step_opens_or_closes_leaves_nothing_behind(is_block):
+    model, x = mlp(depth=1), X[:4]
+    step, engine = lowwater.fit(mean_square, "min"), torch.autograd._engine_run_backward
+
+    def run():
+        if not is_block:
+            return step(model, x)
+        with lowwater.within("min"):
+            return mean_square(model, x)
+
+    def interrupt(frame, event, _):
+        nonlocal left
+        is_ours = Path(frame.f_code.co_filename).name in ("scope.py", "patches.py", "step.py")
+        if event in ("call", "return") and is_ours and (left := left - 1) == -1:
+            raise KeyboardInterrupt
+
+    run().backward()
+    for calls in itertools.count():
+        left = calls
+        sys.setprofile(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            run()
+        sys.setprofile(None)
+        assert not (scope.is_open() or compat.mode_count() or compat.innermost_packer()), calls
+        assert torch.autograd._engine_run_backward is engine
+        if left >= 0:
+            break
+    assert calls > 20

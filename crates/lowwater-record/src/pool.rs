@@ -77,6 +77,8 @@ pub struct Pool {
     used_chunks: usize,
     most_used_chunks: usize,
     resident_chunks: usize,
+    /// Nothing has been taken since it was released, so no step is known to want its pages.
+    is_resting: bool,
 }
 
 impl Pool {
@@ -87,6 +89,7 @@ impl Pool {
         used_chunks: 0,
         most_used_chunks: 0,
         resident_chunks: 0,
+        is_resting: true,
     };
 
     /// The address of a new block, unless the system refuses the space.
@@ -104,6 +107,7 @@ impl Pool {
             *chunk = Chunk { blocks: chunk.blocks + 1, is_resident: true };
         }
         self.ends.insert(block.start, block.end);
+        self.is_resting = false;
         self.most_used_chunks = self.most_used_chunks.max(self.used_chunks);
         self.shed_to(self.most_used_chunks + self.most_used_chunks / SPARE_SHARE + SPARE_CHUNKS);
         Some(block.start)
@@ -130,6 +134,9 @@ impl Pool {
             chunk.blocks -= 1;
             self.used_chunks -= usize::from(chunk.blocks == 0);
         }
+        if self.is_resting && self.idle_bytes() > 0 {
+            self.release();
+        }
     }
 
     /// The bytes that are resident and in no block's chunk.
@@ -137,10 +144,10 @@ impl Pool {
         (self.resident_chunks - self.used_chunks) * CHUNK_BYTES
     }
 
-    /// Gives the system all that is idle, and forgets how much was needed.
+    /// Gives the system all that is idle, or becomes so before the next block is taken.
     pub fn release(&mut self) {
         self.shed_to(0);
-        self.most_used_chunks = self.used_chunks;
+        (self.most_used_chunks, self.is_resting) = (self.used_chunks, true);
         self.segments.retain(|segment| !segment.free.is_empty());
     }
 
@@ -186,7 +193,6 @@ mod tests {
             assert!(pool.resident_chunks * CHUNK_BYTES <= peak * 3 / 2 + (16 << 20));
         }
         blocks.iter().for_each(|block| pool.give_back(block.0));
-        pool.release();
         assert!(pool.segments.is_empty() && pool.resident_chunks == 0);
     }
 

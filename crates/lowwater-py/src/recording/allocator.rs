@@ -1,8 +1,8 @@
 //! Stands in front of torch's CPU allocator, so that room is made before each allocation.
 //!
-//! No prediction could cover every workspace, hook and extension. torch lets a program install an
-//! allocator, which is a C++ object. Ours has the default one's table of virtual functions, with
-//! two replaced. That relies on the order of the first entries of `c10::Allocator`.
+//! No prediction could cover every workspace, hook and extension. torch's default allocator is a C++
+//! object, which some of torch uses whatever other one is installed. So it is given a table of
+//! virtual functions with two replaced. That relies on the order of the first entries of `c10::Allocator`.
 
 use std::ffi::c_void;
 use std::mem::transmute;
@@ -53,7 +53,7 @@ unsafe extern "C-unwind" fn allocate(this: Object, bytes: usize) -> DataPtr {
             None => (None, bytes),
         },
     };
-    // SAFETY: the default allocator has no state, so it does not look at `this`.
+    // SAFETY: it is the function that torch meant to call.
     let mut data = unsafe { (inner.allocate)(this, asked) };
     data.address = pooled.unwrap_or(data.address);
     for word in &mut data.owner {
@@ -103,7 +103,6 @@ pub fn count_allocations(library: std::path::PathBuf) -> PyResult<()> {
 
 unsafe fn install(library: &std::path::Path) -> Result<(), Box<dyn std::error::Error>> {
     type Get = unsafe extern "C" fn() -> Object;
-    type Set = unsafe extern "C" fn(Object, u8);
     // SAFETY: a mangled name spells out its function's arguments, and exists only under the ABI
     // whose tables are read here. What is leaked must outlive every tensor.
     unsafe {
@@ -113,14 +112,13 @@ unsafe fn install(library: &std::path::Path) -> Result<(), Box<dyn std::error::E
             return Err("another library has replaced torch's CPU allocator".into());
         }
         pooling::connect(&c10)?;
-        let set = *c10.get::<Set>(b"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh")?;
         let (ours, entries) = vtable::imitate(default, ENTRIES);
         let deleter_of: unsafe extern "C" fn(Object) -> Deleter = transmute(entries[RAW_DELETER]);
         let inner_allocate = transmute::<usize, Allocate>(entries[ALLOCATE]);
         INNER.get_or_init(|| Inner { allocate: inner_allocate, deleter: deleter_of(default) });
         entries[ALLOCATE] = allocate as Allocate as usize;
         entries[RAW_DELETER] = raw_deleter as extern "C" fn(Object) -> Deleter as usize;
-        set(ours, 0);
+        *default.cast_mut() = *ours;
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from types import CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, cast
@@ -104,25 +104,33 @@ class Fitted:
             compiles &= not self.job.streams_weights
         devices = (tensor.device for tensor in tensors if not tensor.is_cpu)
         recording = Scope(self._courses, models, next(devices, CPU))
-        recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
         try:
-            around = self._place and self._place.around
-            with (
-                around(recording, max(map(torch.numel, tensors), default=0))
-                if around
-                else nullcontext()
-            ):
-                if compiles:
-                    result, plan = self._compiled_route().call(recording, args, kwargs)
-                else:
-                    recording.outcome.graphs = int(not self._courses.settings.compile)
-                    result, plan = self.step(*args, **kwargs), recording.outcome.plan
-        except BaseException as error:
-            recording.close(error=error)
+            recording.open(sum(t.numel() * t.itemsize for t in tensors) or None)
+            try:
+                with self._around(recording, tensors):
+                    result, plan = self._run(recording, compiles, args, kwargs)
+            except BaseException as error:
+                recording.close(error=error)
+                raise
+            recording.close(result)
+        except BaseException:
+            recording.leave()
             raise
-        recording.close(result)
         self._latest = self.job.observe(recording.outcome, plan) if self.job else plan
         return result
+
+    def _around(self, recording: Scope, tensors: list[Tensor]) -> AbstractContextManager[Any]:
+        if self._place is None or self._place.around is None:
+            return nullcontext()
+        return self._place.around(recording, max(map(torch.numel, tensors), default=0))
+
+    def _run(
+        self, recording: Scope, compiles: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Callable[[], Plan | None]]:
+        if compiles:
+            return self._compiled_route().call(recording, args, kwargs)
+        recording.outcome.graphs = int(not self._courses.settings.compile)
+        return self.step(*args, **kwargs), recording.outcome.plan
 
     def _compiled_route(self) -> "Compiled":
         if self._compiled is None:

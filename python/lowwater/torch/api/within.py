@@ -38,15 +38,24 @@ class Run:
     def __enter__(self) -> "Run":
         # The outer of two budgets holds.
         opened = None if scope.is_open() else Scope(self._courses, (), CPU)
-        self._scopes.append(opened)
-        if opened is not None:
-            self._outcome = opened.outcome
-            opened.open()
+        try:
+            if opened is not None:
+                self._outcome = opened.outcome
+                opened.open()
+            self._scopes.append(opened)
+        except BaseException:
+            if opened is not None:
+                opened.leave()
+            raise
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if opened := self._scopes.pop():
-            opened.close(error=error)
+            try:
+                opened.close(error=error)
+            except BaseException:
+                opened.leave()
+                raise
 
 
 def within(

@@ -78,17 +78,15 @@ def _patches(is_broken: bool) -> Iterator[AbstractContextManager[Any]]:
 
 
 class UnreadableError(Exception):
-    """The outermost frame failed, or broke where it may not. None of the user's code has run."""
+    """Dynamo failed on the outermost frame, so none of the user's code has run."""
 
 
 class Compiled:
     """`torch.compile`, with our settings and patches in force only while it compiles."""
 
-    def __init__(
-        self, function: Callable[..., Any], backend: Callable[..., Any], may_break: bool
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], backend: Callable[..., Any]) -> None:
         self.compilations = 0
-        self._code, self._may_break = function.__code__, may_break
+        self._code = function.__code__
         context: Any = torch._dynamo.optimize(backend)
         if callback := getattr(context, "callback", None):  # The user may have turned Dynamo off.
             context.callback = partial(self._compile, callback)
@@ -109,16 +107,8 @@ class Compiled:
                 # It runs as in eager, which raises the user's own error if there is one.
                 strategy = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
                 return ConvertFrameReturn(frame_exec_strategy=strategy)
-        if is_entry and not (self._may_break or _is_one_graph(result)):
-            raise UnreadableError
         self.compilations += result.guarded_code is not None
         return result
-
-
-def _is_one_graph(result: Any) -> bool:
-    """Whether a frame's new code calls a graph, and no frame to go on after it."""
-    names = " ".join(result.guarded_code.code.co_names) if result.guarded_code else ""
-    return "__compiled_fn" in names and "__resume_at" not in names
 
 
 def would_misread() -> bool:

@@ -133,5 +133,4 @@ def copy_bytes(
 
 
 def empty_bytes(count: int, device: torch.device | None) -> UntypedStorage:
-    # `UntypedStorage(count)` would go past our allocator.
     return torch.empty(count, dtype=torch.uint8, device=device or CPU).untyped_storage()

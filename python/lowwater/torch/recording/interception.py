@@ -79,19 +79,10 @@ def _forbidding_hooks(forbid: Callable[[str], Any]) -> Callable[[str], Any]:
     return choose
 
 
-def _rank(
-    rank: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **kwargs: Any
-) -> Tensor:
-    """Under any dispatch mode, torch's own leaves `out` as it was."""
-    found = rank(*args, **kwargs)
-    return found if out is None else out.resize_(found.shape).copy_(found)
-
-
 while_open = patches.Patches(
     (*patches.BACKWARD, lambda engine: partial(_core.untraced, _backward, engine)),
     (*patches.CHECKPOINT_HOOKS, lambda make: partial(_core.untraced, _checkpoint_hooks, make)),
     (*patches.FORBIDDING_HOOKS, _forbidding_hooks),
-    (torch.linalg, "matrix_rank", lambda rank: partial(_rank, rank)),
 )
 
 

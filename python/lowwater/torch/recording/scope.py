@@ -12,6 +12,7 @@ from torch import nn
 from lowwater import _core
 from lowwater.errors import BudgetError, CaptureError
 from lowwater.torch import compat
+from lowwater.torch.compat import patches
 from lowwater.torch.compat.dispatcher import dispatcher, library
 from lowwater.torch.kernels import devices
 from lowwater.torch.planning.courses import Courses
@@ -57,7 +58,7 @@ class Scope:
         self.step = Step(self._context, device)
         self.traced_refusal: BudgetError | None = None
         """If the recorder refuses the step too, the one that asks for less is raised."""
-        self._is_pushed = self._is_cancelled = self._has_hooks = self._has_run_backward = False
+        self._is_cancelled = self._has_hooks = self._has_run_backward = False
 
     def open(self, input_bytes: int | None = None) -> None:
         """With the size of its inputs, a step that has had room to spare need not be recorded."""
@@ -65,16 +66,26 @@ class Scope:
         self.step.meet_inputs()
         global _opened
         _opened += 1
-        interception.while_open.__enter__()
+        interception.while_open.enter(self)
         interception.thread.scope = self
         self._push()
         self.resume()
 
+    def leave(self) -> None:
+        """Undoes as much of `open` as is in force. Ctrl-C may have cut that or `close` short."""
+        self._step_out()
+        self.step.is_recording = False
+        self.step.stop_counting()
+
+    def _step_out(self) -> None:
+        interception.thread.scope = None
+        interception.while_open.leave(self)
+        self._pop()
+
     def close(self, result: Any = None, error: BaseException | None = None) -> None:
         """Raises `BudgetError` if the step, or the backward that is to come, does not fit."""
-        interception.thread.scope, step = None, self.step
-        interception.while_open.__exit__()
-        self._pop()
+        step = self.step
+        self._step_out()
         try:
             if (
                 error is None
@@ -122,16 +133,15 @@ class Scope:
 
     def _push(self) -> None:
         self.step.push_mode()
-        self._is_pushed, self._has_hooks = True, compat.are_saved_tensor_hooks_allowed()
+        self._has_hooks = compat.are_saved_tensor_hooks_allowed()
         if self._has_hooks:
             compat.push_saved_tensor_hooks(self.step.pack, _core.unpack)
 
     def _pop(self) -> None:
-        if self._is_pushed:
-            self._is_pushed = False
-            self.step.pop_mode()
-            if self._has_hooks:
-                compat.pop_saved_tensor_hooks()
+        if compat.innermost_mode() is self.step:
+            compat.pop_mode()
+        if compat.innermost_packer() is self.step:
+            compat.pop_saved_tensor_hooks()
 
     def _is_innermost(self) -> bool:
         is_packing = not self._has_hooks or compat.innermost_packer() is self.step
@@ -192,3 +202,4 @@ def _connect() -> None:
     except RuntimeError as error:
         raise CaptureError(f"cannot count what torch allocates: {error}") from error
     interception.watch_optimizers()
+    patches.mend_matrix_rank()

@@ -185,10 +185,6 @@ class Step(_core.Recorder, compat.TorchDispatchMode):
         if not self.waking_bytes:
             compat.push_mode(self)
 
-    def pop_mode(self) -> None:
-        if not self.waking_bytes:
-            compat.pop_mode()
-
     def end_forward(self, result: Any) -> None:
         """Prove that the backward will fit, or raise. `result` is what the step returned."""
         self.is_recording = False

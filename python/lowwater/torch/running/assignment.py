@@ -22,5 +22,6 @@ _patch = patches.Patches((Tensor, "data", _data_of_any_tensor))
 
 def watch_while_alive(owner: object) -> None:
     """A subclass's `assign_data` then takes each assignment to or from one of its instances."""
-    _patch.__enter__()
-    weakref.finalize(owner, _patch.__exit__)
+    token = object()
+    _patch.enter(token)
+    weakref.finalize(owner, _patch.leave, token)

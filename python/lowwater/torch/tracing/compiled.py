@@ -47,8 +47,6 @@ class _Route:
 class Compiled:
     def __init__(self, step: Callable[..., Any], settings: Settings, limit: Limit) -> None:
         self._step = step
-        # The backward of several graphs is not foreseen, so no least peak can be planned for it.
-        self._may_break = not limit.is_lowest
         self._routes: dict[Hashable, _Route] = {}
         self._whole, self._pieces = WholeSteps(settings, limit), Pieces(settings, limit)
 
@@ -85,7 +83,7 @@ class Compiled:
         if kind not in self._routes:
             with scope.lifted():
                 dynamo.reconsider_containers()
-                self._routes[kind] = _Route(entries.compiled(kind, self._may_break))
+                self._routes[kind] = _Route(entries.compiled(kind))
         return self._routes[kind]
 
 

@@ -37,8 +37,8 @@ def _structure(model: nn.Module) -> tuple[Any, ...]:
 
 
 @lru_cache(maxsize=32)
-def compiled(_kind: Hashable, may_break: bool) -> dynamo.Compiled:
+def compiled(_kind: Hashable) -> dynamo.Compiled:
     compat.start_autograd()
     name = f"{region.ENTRY_NAME}_{next(_numbers)}"
     code = enter.__code__.replace(co_name=name, co_qualname=name)
-    return dynamo.Compiled(FunctionType(code, globals()), region.backend, may_break)
+    return dynamo.Compiled(FunctionType(code, globals()), region.backend)
