@@ -5,6 +5,7 @@
 //! a moment: it reads the values in use then, and has the other bytes as its workspace.
 
 mod guiding;
+mod slabs;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -214,7 +215,7 @@ fn spec(
         }
         ops.push(op);
     }
-    add_slabs(course, roles, reserve, &mut tensors, &mut ops);
+    slabs::add(course, roles, reserve, &mut tensors, &mut ops);
     if far.is_some() {
         tensors[course.values.len()..].iter_mut().for_each(|slab| slab.stays_near = true);
         named_while_unpacking(course).for_each(|value| tensors[value.index()].stays_near = true);
@@ -232,39 +233,6 @@ fn named_while_unpacking(course: &Course) -> impl Iterator<Item = ValueId> {
         next.is_some_and(|&at| moments.start < at && at < moments.end)
     });
     named.map(|hold| hold.value)
-}
-
-/// Gradients stay live while repeats run between two ticks. They become tensors here: the level
-/// over time is cut into horizontal slabs, each from the tick that raises it to the one that lowers.
-fn add_slabs(
-    course: &Course,
-    roles: &IndexVec<OpId, Role>,
-    reserve: u64,
-    tensors: &mut Vec<TensorSpec>,
-    ops: &mut [OpSpec],
-) {
-    // Each has its writer and its bytes.
-    let mut open: Vec<(usize, u64)> = Vec::new();
-    let mut level = 0;
-    for index in (0..ops.len()).filter(|&index| roles[index].call.is_none()) {
-        let next = roles.raw.get(index + 1).filter(|next| is_unpacking(course, next));
-        let after =
-            next.map_or(0, |next| course.moments[next.moments.start].others.before + reserve);
-        ops[index].workspace = ops[index].workspace.saturating_sub(level.max(after));
-        if after > level {
-            open.push((index, after - level));
-            level = after;
-        }
-        while let Some((writer, bytes)) = open.pop_if(|_| level > after) {
-            let ending = bytes.min(level - after);
-            open.extend((ending < bytes).then_some((writer, bytes - ending)));
-            level -= ending;
-            let name = format!("gradients_{}", tensors.len());
-            ops[writer].writes.push(name.clone());
-            ops[index].reads.push(name.clone());
-            tensors.push(TensorSpec { name, bytes: ending, ..TensorSpec::default() });
-        }
-    }
 }
 
 /// The backward's calls are not recorded. Its work is estimated from the forward's, and is there
