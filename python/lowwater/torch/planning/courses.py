@@ -42,6 +42,8 @@ class Slicing:
     lifted_bytes: int = NEVER
     """Its backward makes saved values that are wider than this piece by piece."""
     repeated_flops: int = 0
+    unclaimed_flops: int = 0
+    """Those of gradients that its forward made, and that no backward has taken."""
     whole_bytes: int = 0
     """About what its widest chain would have held whole."""
     assembled_bytes: int = 0
@@ -124,6 +126,8 @@ class Courses:
         """The bytes of the latest step's inputs and its course, if it needed little room."""
         self.has_ties = False
         """Whether a large weight has been seen to take several gradients."""
+        self.claims_early_gradients = True
+        """Whether each backward has taken the gradients that its forward made."""
         self.trusts_beginnings = True
         """Whether a step that began as the last one did has always gone on so."""
 
@@ -222,7 +226,7 @@ class Courses:
         # We measure the loss's own gradient, and not the rest of the caller's scalars.
         most = max(planned.peak_bytes, measured + CALLERS_SCALARS // 2)
         peak = most if self.limit.is_lowest else max(min(most, budget), measured)
-        sliced_flops = slicing.repeated_flops / max(known.course.flops, 1)
+        sliced_flops = (slicing.repeated_flops + slicing.unclaimed_flops) / max(known.course.flops, 1)
         return Plan(
             peak_bytes=peak,
             budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,

@@ -83,6 +83,7 @@ class Decisions:
             max((bytes_ or 0) - CALLERS_SCALARS, 0), limit.share, bytes_ is None or limit.is_lowest
         )
         with courses.lock:
+            self._slicer.evaluator.may_derive = courses.claims_early_gradients
             step.follow(courses.guides())
             latest = courses.recent[0] if courses.recent else None
             if latest and courses.trusts_beginnings and courses.wants_plan(latest):
@@ -153,6 +154,8 @@ class Decisions:
         course, expected = step.course(), self._known
         needs = course.needs()
         with courses.lock:
+            if self._slicer.summary().unclaimed_flops:
+                courses.claims_early_gradients = False
             same = next((k for k in courses.recent if k.course.identity == course.identity), None)
             known = same
             if known is None or self._was_misjudged(known, needs):

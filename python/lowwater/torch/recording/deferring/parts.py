@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 from torch import Tensor
 
@@ -30,6 +31,9 @@ class Part:
     """Autograd saved it for the backward."""
     assembled: _core.Saved | None = None
     """A pass in slices put it together too, and a backward with the room may read that."""
+    wants_gradient: bool = False
+    early: Any = None
+    """The `Early` gradients of a loss that read it."""
 
     @property
     def id(self) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from cachetools import LRUCache, cached
 
+from lowwater.torch.compat import aten
 from lowwater.torch.kernels import costs, execution
 from lowwater.torch.recording.deferring.parts import Deferred, Part
 from lowwater.torch.recording.descriptions import Description
@@ -46,7 +47,9 @@ class Program:
         flops = sum(costs.flops(call, trace.values) for call in trace.forward)
         kinds = dict.fromkeys(c.kind.split(".")[1] for c in trace.forward if "aten." in c.kind)
         name = f"{'slices' if self.is_split else 'a chain'} of {', '.join(kinds)}"
-        return Description(name, source.compile(), flops=lambda *_: (flops, 2 * flops))
+        has_gradients = any(call.target is aten.nll_loss_backward.default for call in trace.forward)
+        both_ways = flops, 0 if has_gradients else 2 * flops
+        return Description(name, source.compile(), flops=lambda *_: both_ways)
 
 
 def trace_of(chain: Sequence[Deferred], leaves: Sequence[Part], targets: Sequence[Part]) -> Trace:

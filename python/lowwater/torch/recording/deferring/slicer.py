@@ -155,6 +155,7 @@ class Slicer:
     def _operand(self, arg: Any) -> tuple[Ref, Part] | None:
         if isinstance(arg, StandIn):
             if arg.cell.tensor is None and arg.cell.owner is self:
+                arg.cell.part.wants_gradient = arg.requires_grad and torch.is_grad_enabled()
                 return arg.ref, arg.cell.part
             arg = arg.real_tensor()
         if not isinstance(arg, Tensor):
@@ -164,6 +165,7 @@ class Slicer:
             arg = self._recorder.call(aten.clone.default, (arg,), None)  # NumPy may refill it.
         saved = self._recorder.refer(arg)
         part = Part(Value(layout_of(arg, next(numbers)), arg.device), saved=saved)
+        part.wants_gradient = arg.requires_grad
         if arg.requires_grad and saved.is_source:
             self._weights[part] = compat.storage_id(arg)
         return part.value.layout, part
