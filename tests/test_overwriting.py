@@ -65,15 +65,30 @@ def test_a_linear_layer_writes_over_its_input(down, dtype):
         assert measured_peak(step, model, x) < 2.2 * WIDE_BYTES
 
 
-@pytest.mark.parametrize(("stride", "most"), [(1, 0.9), (2, 1)])
-def test_a_convolution_makes_its_weights_gradient_first_where_that_helps(stride, most):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_holds_less_than_in_eager(stride):
     def loss(model, x):
         return model(x).sum()
 
     model = nn.Sequential(nn.Conv2d(1, 32, 1), nn.Conv2d(32, 32, 3, stride, padding=1))
     x = torch.randn(4, 1, 64, 64)
     step = assert_trains_as_eager(loss, model, [(x,)] * 3, "100%")
-    assert measured_peak(step, model, x) <= most * measured_peak(loss, model, x)
+    assert measured_peak(step, model, x) <= 0.9 * measured_peak(loss, model, x)
+
+
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("groups", [1, 4, 24])
+@pytest.mark.parametrize(("batch", "size", "stride"), [(1, 1, 2), (3, 3, (1, 3)), (17, 1, 2)])
+def test_a_strided_convolution_gives_eagers_bits(batch, size, stride, groups, form):
+    second = nn.Conv2d(24, 24, size, stride, groups=groups)
+    model = nn.Sequential(nn.Conv2d(3, 24, 1), second).to(memory_format=form)
+    assert_trains_as_eager(mean_square, model, [(torch.randn(batch, 3, 57, 61),)], "100%")
+
+
+def test_a_plan_counts_a_gradient_and_the_value_under_it_once():
+    model, x = block(nn.GELU()), torch.randn(ROWS, NARROW)
+    step = assert_trains_as_eager(mean_square, model, [(x,)] * 3, "100%")
+    assert lowwater.plan_of(step).plain_peak_bytes < 2.2 * WIDE_BYTES
 
 
 def kept_by_the_user(model, x):

@@ -44,7 +44,8 @@ pub(super) fn add(
     ops: &mut [OpSpec],
 ) {
     let mut stack = Stack { tensors, open: Vec::new(), level: 0 };
-    for (index, (role, op)) in roles.iter().zip(ops).enumerate().filter(|it| it.1.0.call.is_none()) {
+    for (index, (role, op)) in roles.iter().zip(ops).enumerate().filter(|it| it.1.0.call.is_none())
+    {
         let next = roles.raw.get(index + 1).filter(|next| is_unpacking(course, next));
         let after =
             next.map_or(0, |next| course.moments[next.moments.start].others.before + reserve);

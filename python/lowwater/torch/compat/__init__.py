@@ -99,6 +99,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def convolves_by_onednn_in_rows(
+    images: torch.Tensor, filters: torch.Tensor, *settings: Any
+) -> bool:
+    """Whether oneDNN would run it, not transposed and not channels last."""
+    backend = _C._select_conv_backend(images, filters, None, *settings)
+    form = _C._conv_determine_backend_memory_format(images, filters, backend)
+    return bool(backend == _C._ConvBackend.Mkldnn and form == torch.contiguous_format)
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return tensor._indices(), tensor._values()
 

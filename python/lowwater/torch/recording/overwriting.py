@@ -1,7 +1,8 @@
 """Has the commonest nodes of a backward make their gradients in less memory.
 
 An activation or a linear layer writes its input's gradient over the value that it saved, and a
-convolution makes its weight's gradient first. The kernels are the same, and so are the bits.
+convolution makes its weight's gradient first, and spares a copy of its input's. The kernels are the
+same, and so are the bits.
 """
 
 import threading
@@ -160,12 +161,31 @@ class _Convolution(_Mode):
         if op is not aten.convolution_backward.default or not all(map(_is_plain, args[:3])):
             return op(*args, **kwargs)
         *shared, (wants_input, wants_weight, wants_bias) = args
+        if not (wants_input and wants_weight and args[2].nbytes <= args[1].nbytes / _WEIGHT_SHARE):
+            return op(*args)
         # With strides it is the input's gradient that has the larger workspace.
-        gains = max(args[4]) == 1 and args[2].nbytes <= args[1].nbytes / _WEIGHT_SHARE
-        if not (wants_input and wants_weight and gains):
+        is_strided = max(args[4]) > 1
+        if is_strided and not _may_stay_in_onednn(*shared):
             return op(*args)
         _, weight, bias = op(*shared, [False, True, wants_bias])
-        return op(*shared, [True, False, False])[0], weight, bias
+        if not is_strided:
+            return op(*shared, [True, False, False])[0], weight, bias
+        # Given its own kind of tensor, oneDNN runs the same kernel and leaves the result as it is.
+        # Torch would hold that and two copies of it at once, and here each frees the one before.
+        result = op(args[0].contiguous().to_mkldnn(), *shared[1:], [True, False, False])[0]
+        result = result.reshape(-1)
+        return result.reshape(args[1].shape).to_dense(), weight, bias
+
+
+def _may_stay_in_onednn(
+    gradient: Tensor, images: Tensor, filters: Tensor, _bias_sizes: Any, *settings: Any
+) -> bool:
+    return (
+        (images.dim(), images.dtype) == (4, torch.float32)
+        and 2 * gradient.nbytes <= images.nbytes
+        and not compat.mode_count()
+        and compat.convolves_by_onednn_in_rows(images, filters, *settings)
+    )
 
 
 _MODES: dict[str, type[_Mode]] = {
