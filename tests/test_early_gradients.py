@@ -1,4 +1,4 @@
-"""A sliced head makes its gradients in its loss's pass, and the backward takes them only if right."""
+"""A sliced head makes its gradients in its loss's pass, and a backward takes them if they match."""
 
 import copy
 
@@ -108,11 +108,36 @@ def with_a_hook_on_its_node(model, x, y):
 
 @pytest.mark.parametrize(
     "loss",
-    [smoothed, with_a_second_loss, with_two_targets, only_the_first_of_two, with_a_hook_on_its_node],
+    [
+        smoothed,
+        with_a_second_loss,
+        with_two_targets,
+        only_the_first_of_two,
+        with_a_hook_on_its_node,
+    ],
 )
 def test_another_backward_gets_its_own_gradients_and_ends_the_guessing(loss):
     first, second = added_flops(loss, network(), 2)
     assert second < first
+
+
+def test_scores_that_outlive_the_backward_do_not_keep_the_gradients():
+    def loss(model, x, y):
+        kept.append(model(x).view(-1, WORDS).log_softmax(-1))
+        return F.nll_loss(kept[-1], y)
+
+    kept = []
+    added_flops(loss, network(), 1)
+    assert kept[0].cell.recorder.saved == 0
+
+
+def test_a_frozen_head_has_only_its_inputs_gradient():
+    model, eager, step = network(), network(), lowwater.fit(plain, BUDGET)
+    model[2].requires_grad_(False)
+    for run, trained in ((step, model), (plain, eager)):
+        run(trained, X, Y).backward()
+    assert_near(model[0].weight.grad, eager[0].weight.grad, 1e-5)
+    assert lowwater.plan_of(step).extra_flops < 0.02
 
 
 def test_each_backward_has_its_own_seed():

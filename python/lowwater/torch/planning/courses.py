@@ -226,7 +226,9 @@ class Courses:
         # We measure the loss's own gradient, and not the rest of the caller's scalars.
         most = max(planned.peak_bytes, measured + CALLERS_SCALARS // 2)
         peak = most if self.limit.is_lowest else max(min(most, budget), measured)
-        sliced_flops = (slicing.repeated_flops + slicing.unclaimed_flops) / max(known.course.flops, 1)
+        sliced_flops = (slicing.repeated_flops + slicing.unclaimed_flops) / max(
+            known.course.flops, 1
+        )
         return Plan(
             peak_bytes=peak,
             budget_bytes=max(budget, peak) if self.limit.is_lowest else budget,

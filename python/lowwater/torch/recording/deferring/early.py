@@ -20,9 +20,9 @@ _SEED = "seed"
 _IDLE_KEYWORDS = ("device", "layout")
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Early:
-    """It holds no deferred call, since the part that holds it would then never be freed."""
+    """It lives as long as the loss's scores do, so it must hold no deferred call."""
 
     forward: frozenset[int]
     """The parts of the forward's pass."""

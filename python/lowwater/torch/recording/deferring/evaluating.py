@@ -63,7 +63,8 @@ class Evaluator:
         """How it has used slices."""
         self.may_derive = True
         """Whether the pass for a loss may make its head's gradients too."""
-        self._early: weakref.WeakSet[Early] = weakref.WeakSet()
+        self.early: weakref.WeakKeyDictionary[Part, Early] = weakref.WeakKeyDictionary()
+        """Those gradients, by the scores that the loss read."""
 
     def note(self, slicing: Slicing) -> None:
         self.so_far = slicing
@@ -111,7 +112,7 @@ class Evaluator:
         """A loss's pass makes its head's gradients too, if they fit beside a scaled copy."""
         loss, targets = cut.chain[-1], cut.targets
         derived = derive(loss) if self.may_derive else None
-        room = cut.room - sum(early.bytes for early in self._early)
+        room = cut.room - sum(early.bytes for early in self.early.values())
         if derived is None or 2 * _bytes(derived.gradients) > room:
             return None
         program = cut.program_with(derived.gradients)
@@ -120,17 +121,16 @@ class Evaluator:
         made = self._run_pass(cut, derived.gradients)
         _, total_weight, *gradients = map(self._recorder.refer, made)
         early = Early.of(derived, cut.chain, Part(targets[1].value, saved=total_weight), gradients)
-        loss.operands[loss.call.refs[0].value].early = early
-        self._early.add(early)
+        self.early[loss.operands[loss.call.refs[0].value]] = early
         held = early.bytes + COPIES * cut.widest // cut.slices_with(derived.gradients)
         unclaimed = self.so_far.unclaimed_flops + early.flops
         self.note(replace(self.so_far, unclaimed_flops=unclaimed, assembled_bytes=held))
         return made[: len(targets)]
 
     def _claim(self, cut: _Pass) -> list[Tensor] | None:
-        """The targets, from gradients that the forward made, if they are those and there is room."""
+        """The targets, from gradients that the forward made, if those match and there is room."""
         operands = (part for deferred in cut.chain for part in deferred.operands.values())
-        early = next((part.early for part in operands if part.early), None)
+        early = next(filter(None, map(self.early.get, operands)), None)
         if early is None or early.bytes > cut.room:
             return None
         if (found := early.find(cut.targets, cut.given)) is None:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
 
 from torch import Tensor
 
@@ -32,8 +31,6 @@ class Part:
     assembled: _core.Saved | None = None
     """A pass in slices put it together too, and a backward with the room may read that."""
     wants_gradient: bool = False
-    early: Any = None
-    """The `Early` gradients of a loss that read it."""
 
     @property
     def id(self) -> int:

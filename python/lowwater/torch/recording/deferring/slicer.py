@@ -278,6 +278,7 @@ class Slicer:
     def preserve(self, is_counted: bool = True) -> None:
         """Stand-ins that the user still has must not see the weights change."""
         recorder, self.outliving = self._recorder, 0
+        self.evaluator.early.clear()
         for part in chain_of(cell.part for cell in self._lazy_cells())[1]:
             if part.saved is None:
                 continue
