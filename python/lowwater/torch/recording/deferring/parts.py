@@ -30,6 +30,7 @@ class Part:
     """Autograd saved it for the backward."""
     assembled: _core.Saved | None = None
     """A pass in slices put it together too, and a backward with the room may read that."""
+    wants_gradient: bool = False
 
     @property
     def id(self) -> int:
