@@ -264,6 +264,11 @@ impl State {
         let values: Vec<_> = self.handles.iter().rev().flatten().map(|it| it.value).collect();
         for value in values {
             self.ledger.begin_unpack(Some(value), self.account.others());
+            // Or they would all pass for the operands of one node.
+            if !self.ledger.in_use().contains(&value) {
+                self.ledger.end_unpack(Some(value));
+                self.ledger.release(value);
+            }
         }
     }
 

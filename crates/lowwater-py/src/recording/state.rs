@@ -314,10 +314,12 @@ impl State {
         let spared = std::mem::take(&mut self.spared_bytes);
         self.ledger.observe(self.account.take_others_peak().saturating_sub(spared));
         self.discharge_gradients(py)?;
-        // What is let go a little late costs at most this share of the limit.
+        // What is let go a little late costs at most this share of the limit, and would raise the
+        // least budget of a step that is yet to be judged.
         const UNPOLLED_SHARE: u64 = 128;
         let total = self.account.total();
-        if polls_all || total.abs_diff(self.polled_at) >= self.limit.bytes / UNPOLLED_SHARE {
+        let is_judged = self.is_unproven || self.ledger.is_rehearsing();
+        if polls_all || is_judged || total.abs_diff(self.polled_at) >= self.limit.bytes / UNPOLLED_SHARE {
             self.polled_at = total;
             self.poll(py, polls_all)?;
         }

@@ -1,7 +1,8 @@
 """The courses that a fitted step has taken, and their plans."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from lowwater import _core
 from lowwater.errors import BudgetError
@@ -73,7 +74,7 @@ class Planned:
     lowered: _core.Lowered
     outcome: "_core.Planned"
     guide: _core.Guide
-    checkpoints: tuple[Checkpoint, ...]
+    checkpoints: tuple[Checkpoint, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
@@ -176,32 +177,31 @@ class Courses:
     def _search(self, known: Known, thoroughly: bool) -> Planned:
         course, budget = known.course, known.budget
         lowered = course.lower(CALLERS_SCALARS, self.limit.far(self.device, course.bytes))
-        checkpoints: tuple[Checkpoint, ...] = ()
         if self.settings.strategy == "checkpoints":
             bare = course.lower_bare()
             solved = search(bare.graph, strategy="checkpoints")
-            guide, checkpoints = bare.guide(solved["schedule"]), checkpoints_of(bare.graph, solved)
-            is_proved = False
-        else:
-            planned = [] if thoroughly else [k for k in self.recent if k.planned]
-            like = next((k.planned for k in planned if course.resembles(k.course)), None)
-            effort = SEEDED_EFFORT if like else QUICK_EFFORT if planned else 1.0
-            effort *= _PATIENCE if (known.budget or 0) >= known.needs.floor else 1
-            found = search(
-                lowered.graph,
-                budget=known.budget,
-                least=known.budget is None and self.limit.is_least,
-                known=like and lowered.schedule(like.guide),
-                effort=effort,
-            )
-            guide, is_proved = lowered.guide(found["schedule"]), found["proved"]
-            budget = found["peak_bytes"] if budget is None else budget
-        # The checker judges the very schedule that the guide runs.
-        schedule = lowered.schedule(guide)
-        outcome = as_scheduled(lowered.graph, schedule, budget)
-        if outcome["transfers"]:
-            guide = lowered.guide(outcome["schedule"], outcome["transfers"])
-        return Planned(lowered, outcome | {"proved": is_proved}, guide, checkpoints)
+            checked = _checked(lowered, bare.guide(solved["schedule"]), budget, is_proved=False)
+            return replace(checked, checkpoints=checkpoints_of(bare.graph, solved))
+
+        def planned(**options: Any) -> Planned:
+            found = search(lowered.graph, **options)
+            within = found["peak_bytes"] if budget is None else budget
+            return _checked(lowered, lowered.guide(found["schedule"]), within, found["proved"])
+
+        earlier = [] if thoroughly else [k for k in self.recent if k.planned]
+        like = next((k.planned for k in earlier if course.resembles(k.course)), None)
+        effort = SEEDED_EFFORT if like else QUICK_EFFORT if earlier else 1.0
+        may_fit = (budget or 0) >= known.needs.floor
+        best = planned(
+            budget=budget,
+            least=budget is None and self.limit.is_least,
+            known=like and lowered.schedule(like.guide),
+            effort=effort * (_PATIENCE if may_fit else 1),
+        )
+        # A refusal's least budget comes from this very search, so that budget is sure to work.
+        if may_fit and not earlier and best.peak_bytes > (budget or 0):
+            return min(best, planned(budget=0), key=lambda it: it.peak_bytes)
+        return best
 
     def refusal(self, known: Known, budget: int, measured: int) -> BudgetError:
         planned = self.plan(known)
@@ -257,3 +257,13 @@ class Courses:
             offloaded_bytes=outcome["offloaded_bytes"],
             traffic=traffic_of(outcome),
         )
+
+
+def _checked(
+    lowered: _core.Lowered, guide: _core.Guide, budget: int | None, is_proved: bool
+) -> Planned:
+    """The checker judges the very schedule that the guide runs."""
+    outcome = as_scheduled(lowered.graph, lowered.schedule(guide), budget)
+    if outcome["transfers"]:
+        guide = lowered.guide(outcome["schedule"], outcome["transfers"])
+    return Planned(lowered, outcome | {"proved": is_proved}, guide)

@@ -279,14 +279,20 @@ class Decisions:
                     )
                     return
         finest = needs.largest // 64 if self._courses.settings.may_split else NEVER
-        known = self._rehearse(seeds, finest)
+        held, known = self._outcome.account.peak, self._rehearse(seeds, finest)
         assert known is not None
         if hard is not None and self._least_seen() > hard:
             self._courses.plan(known)
         elif self._fits(known, needs):
             self._hook(seeds)
             return
-        raise self._courses.refusal(known, known.budget or 0, self._outcome.account.peak)
+        refusals = [self._courses.refusal(known, known.budget or 0, self._outcome.account.peak)]
+        # Slices have operands to keep, and may need more than the whole values did.
+        if finest != NEVER and not self._slicer.has_deferred:
+            whole = self._rehearse(seeds, NEVER)
+            assert whole is not None
+            refusals.append(self._courses.refusal(whole, known.budget or 0, held))
+        raise min(refusals, key=lambda refusal: refusal.least_bytes)
 
     def _hook(self, seeds: Sequence[Seed]) -> None:
         roots = [node for node, _, _ in seeds]
