@@ -41,7 +41,7 @@ lint: setup
 	$(BIN)/mypy
 
 BENCHES ?= planning budgets against_checkpointing trainer host_time paper_table first_step \
-	changing_shapes offloading predictions packing deploy collectives segmenting cost_model splitting compiled \
+	changing_shapes offloading predictions fragmentation packing deploy collectives segmenting cost_model splitting compiled \
 	runtime sweep report spanning prediction scale fragmentation
 
 bench: setup

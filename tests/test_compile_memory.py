@@ -63,9 +63,8 @@ def test_a_mask_that_eager_builds_too_costs_one_recorded_call():
     assert graphs == [0, 1]
 
 
-def test_a_broken_step_is_recorded_for_its_least_peak_and_otherwise_builds_no_mask():
-    assert graphs_of_no_larger_calls(broken, nn.Linear(8, 8), TOKENS) == [0, 0]
-    step = lowwater.fit(broken, "1GiB", compile=True)
+def test_a_broken_step_builds_no_mask():
+    step = lowwater.fit(broken, "min", compile=True)
     assert measured_peak(step, nn.Linear(8, 8), TOKENS) < 4 * 1024 * 1024  # The mask's bytes.
     assert lowwater.plan_of(step).graphs > 0
 

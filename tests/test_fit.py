@@ -270,3 +270,21 @@ def test_changes_to_the_model_between_steps_are_seen():
     model[0].requires_grad_(False)
     step(model, X).backward()
     assert model[0].weight.grad is None
+
+
+@pytest.mark.parametrize(("has_attention", "exact"), [(True, True), (False, True), (False, False)])
+def test_the_least_budget_works_to_the_byte(has_attention, exact):
+    def block():
+        if has_attention:
+            return nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+        return nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.SiLU())
+
+    model = nn.Sequential(*(block() for _ in range(3)))
+    x = torch.randn(4, 64, 32) if has_attention else torch.randn(2048, 32)
+    with pytest.raises(lowwater.BudgetError) as caught:
+        lowwater.fit(mean_square, 20_000, exact=exact)(model, x)
+    least = caught.value.least_bytes
+    assert least <= measured_peak(lowwater.fit(mean_square, "min"), model, x) * 1.01
+    step = lowwater.fit(mean_square, least, exact=exact)
+    for _ in range(3):
+        assert measured_peak(step, model, x) <= least

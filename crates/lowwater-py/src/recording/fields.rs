@@ -176,6 +176,11 @@ impl<'a> TensorFields<'a> {
         }
     }
 
+    /// Whether C++ holds this very tensor too. It counts references where a storage does.
+    pub fn is_shared(self) -> bool {
+        unsafe { count(self.0, offsets().users) > 1 }
+    }
+
     pub fn storage(self) -> Option<StorageFields<'a>> {
         let body: usize = unsafe { read(self.0, offsets().storage) };
         (body != 0).then_some(StorageFields(body, PhantomData))

@@ -22,7 +22,7 @@ impl State {
         let value = self.handle(index).value;
         // The first to save a value is the last to ask for it.
         let is_last = self.slots[value].handles.first() == Some(&index);
-        if !is_last || !self.ledger.can_spare(value) || self.users(value) != 1 {
+        if !is_last || !self.ledger.can_spare(value) || self.users(py, value) != 1 {
             return Ok(false);
         }
         let (bytes, slot) = (self.ledger.bytes(value), &self.slots[value]);

@@ -91,7 +91,7 @@ impl Saved {
         Ok(Self { recorder: recorder.clone().unbind(), content, version })
     }
 
-    /// `may_lend` says that the caller makes an alias of its own, by which we see it in use.
+    /// `may_lend` says that the caller is autograd, in whose hands we can see our alias in use.
     fn tensor<'py>(&self, py: Python<'py>, may_lend: bool) -> PyResult<Bound<'py, PyAny>> {
         let shared = &self.recorder.get().shared;
         shared.busy(|| match &self.content {

@@ -319,7 +319,10 @@ impl State {
         const UNPOLLED_SHARE: u64 = 128;
         let total = self.account.total();
         let is_judged = self.is_unproven || self.ledger.is_rehearsing();
-        if polls_all || is_judged || total.abs_diff(self.polled_at) >= self.limit.bytes / UNPOLLED_SHARE {
+        if polls_all
+            || is_judged
+            || total.abs_diff(self.polled_at) >= self.limit.bytes / UNPOLLED_SHARE
+        {
             self.polled_at = total;
             self.poll(py, polls_all)?;
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use lowwater_record::{Call, Chores, Few, Fingerprint, Made, Origin, Others, ValueId};
 use pyo3::prelude::*;
 
-use super::fields::Storage;
+use super::fields::{Storage, TensorFields};
 use super::sources::{LITERAL_BYTES, Source};
 use super::state::State;
 use super::tensors::Stored;
@@ -234,11 +234,14 @@ impl State {
     }
 
     /// How many tensors that are not ours lie on `value`.
-    pub fn users(&self, value: ValueId) -> usize {
+    pub fn users(&self, py: Python, value: ValueId) -> usize {
         let slot = &self.slots[value];
         let handles = slot.handles.iter().filter_map(|&index| self.handles[index].as_ref());
-        let aliases = handles.filter(|handle| handle.tensor.is_some()).count();
-        let ours = 1 + aliases + usize::from(slot.remade.is_some());
+        let aliases =
+            handles.filter_map(|handle| TensorFields::of(handle.tensor.as_ref()?.bind(py)));
+        // Autograd may hand a node the very alias that we lent it.
+        let idle = aliases.filter(|alias| !alias.is_shared()).count();
+        let ours = 1 + idle + usize::from(slot.remade.is_some());
         slot.storage.as_ref().map_or(0, |storage| storage.fields().users().saturating_sub(ours))
     }
 
@@ -249,7 +252,7 @@ impl State {
         let old = (0..OLD.min(young)).map(|index| (self.polls * OLD + index) % young);
         let mut released = Few::new();
         for value in old.chain(young..in_use.len()).map(|index| in_use[index]) {
-            if self.users(value) == 0 {
+            if self.users(py, value) == 0 {
                 released.push(value);
             }
         }

@@ -148,12 +148,9 @@ def keeps_statistics(op: OpOverload) -> bool:
     return op.name() in _BATCH_NORMS
 
 
-def gains_by_weight_first(input_size: int, weight_size: int, stride: Sequence[int]) -> bool:
-    """Whether a convolution's backward needs less as two calls, the weight's gradient first.
-
-    That then waits beside the input's workspace, which with strides is the larger one.
-    """
-    return max(stride) == 1 and weight_size <= input_size / _WEIGHT_SHARE
+def is_weight_small(input_size: int, weight_size: int) -> bool:
+    """Whether a convolution's weight gradient may come first, and wait beside the input's."""
+    return weight_size <= input_size / _WEIGHT_SHARE
 
 
 def selectors(target: object, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

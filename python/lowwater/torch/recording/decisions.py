@@ -214,7 +214,8 @@ class Decisions:
         self._known, self._budget = known, limit.grant(budget)
         self._outcome.known, self._outcome.budget = known, budget
         self._outcome.foreseen_floor = max(self._outcome.foreseen_floor, known.needs.floor)
-        step.set_limit(max(budget - CALLERS_SCALARS, 0), 0, limit.is_lowest)
+        # The loss's own gradient is among the caller's scalars, and must not upset a tight plan.
+        step.set_limit(max(budget - CALLERS_SCALARS // 2, 0), 0, limit.is_lowest)
         growth = max(known.growth_to(needs, self._largest_weight), 1)
         step.set_backward_bytes(int(known.needs.growth * growth), known.sightings > 0)
         self._slicer.expect(known.slicing.lifted_bytes)

@@ -24,8 +24,6 @@ from lowwater.torch.trace import Ref
 
 # Each saves one tensor, and makes one call with the gradient and that.
 _ACTIVATIONS = "Elu Gelu Hardsigmoid Hardtanh LeakyRelu Relu Sigmoid Silu Softplus Tanh Threshold"
-# A weight's gradient then waits beside the workspace of the input's, so it must be small.
-_WEIGHT_SHARE = 16
 
 
 class _Thread(threading.local):
@@ -161,7 +159,8 @@ class _Convolution(_Mode):
         if op is not aten.convolution_backward.default or not all(map(_is_plain, args[:3])):
             return op(*args, **kwargs)
         *shared, (wants_input, wants_weight, wants_bias) = args
-        if not (wants_input and wants_weight and args[2].nbytes <= args[1].nbytes / _WEIGHT_SHARE):
+        is_small = operators.is_weight_small(args[1].nbytes, args[2].nbytes)
+        if not (wants_input and wants_weight and is_small):
             return op(*args)
         # With strides it is the input's gradient that has the larger workspace.
         is_strided = max(args[4]) > 1

@@ -16,7 +16,8 @@ def _parts(call: Call) -> list[Call]:
         return [call]
     *shared, (wants_input, wants_weight, wants_bias) = call.args
     _, images, filters, _, stride = shared[:5]
-    gains = operators.gains_by_weight_first(images.numel, filters.numel, stride)
+    # With strides it is the input's gradient that has the larger workspace.
+    gains = max(stride) == 1 and operators.is_weight_small(images.numel, filters.numel)
     if not (wants_input and wants_weight and gains):
         return [call]
     of_input, *of_weights = call.results
