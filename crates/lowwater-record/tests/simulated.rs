@@ -105,11 +105,12 @@ impl Machine {
             changes.iter().for_each(|old| _ = self.memory.remove(old));
             let work = Work { cost: 1 + bytes * (position as u64 % 3), ..Work::default() };
             let repeatable = instruction.is_repeatable;
+            let (reads, changes) = (reads.into(), changes.into());
             let call = Call { reads, changes, work, repeatable, ..Call::default() };
             self.ledger.record(Made {
                 call,
                 operator: 1,
-                bytes: vec![bytes],
+                bytes: vec![bytes].into(),
                 others: Others::default(),
             });
             if let Some(old) = kept {
