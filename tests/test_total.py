@@ -77,7 +77,7 @@ def test_alone_it_leaves_the_step_what_the_rest_does_not_take():
 
 
 @pytest.mark.parametrize(
-    ("total", "weights_far", "far"), [(200, 0, 0), (31, 0, 7), (14, 0, 23), (9, 2, 26)]
+    ("total", "weights_far", "far"), [(200, 0, 0), (31, 0, 6), (14, 0, 23), (9, 2, 26)]
 )
 def test_as_much_lives_far_as_is_needed(tmp_path, total, weights_far, far):
     step, model, optimizer, peak = assert_job_as_eager(wide, ADAM, total * MIB, offload=tmp_path)

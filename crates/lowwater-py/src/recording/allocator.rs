@@ -1,8 +1,8 @@
 //! Stands in front of torch's CPU allocator, so that room is made before each allocation.
 //!
-//! No prediction could cover every workspace, hook and extension. torch's default allocator is a C++
-//! object, which some of torch uses whatever other one is installed. So it is given a table of
-//! virtual functions with two replaced. That relies on the order of the first entries of `c10::Allocator`.
+//! No prediction could cover every workspace, hook and extension. torch's default allocator is a
+//! C++ object, which some of torch uses even if another is installed. So two of its virtual
+//! functions are replaced. That relies on the order of the first entries of `c10::Allocator`.
 
 use std::ffi::c_void;
 use std::mem::transmute;

@@ -369,8 +369,7 @@ class Decisions:
             return False
         is_off = abs(needs.plain - known.needs.plain) > _MISJUDGED * needs.plain
         is_followed = known.planned is not None and self._step.follows(known.planned.guide)
-        is_guess = not known.sightings and (is_off or known.planned is None)
-        return is_guess or (is_followed and self._step.has_improvised)
+        return (is_off and not known.sightings) or (is_followed and self._step.has_improvised)
 
     def _measured(
         self, course: _core.Course, needs: _core.Needs, old: Known | None, is_same: bool
