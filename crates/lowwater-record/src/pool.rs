@@ -16,9 +16,8 @@ const ALIGNMENT: usize = 64;
 const LEAST_SEGMENT_BYTES: usize = 64 << 20;
 /// A new segment is so many times its first block and all earlier segments, so one soon serves.
 const GROWTH: usize = 4;
-/// This share of the most chunks ever in use, and a few more, may lie idle beyond that many.
-const SPARE_SHARE: usize = 16;
-const SPARE_CHUNKS: usize = 4;
+/// So many may be resident beyond the most that were ever in use.
+const SPARE_CHUNKS: usize = 8;
 
 #[derive(Clone, Copy, Default)]
 struct Chunk {
@@ -109,7 +108,7 @@ impl Pool {
         self.ends.insert(block.start, block.end);
         self.is_resting = false;
         self.most_used_chunks = self.most_used_chunks.max(self.used_chunks);
-        self.shed_to(self.most_used_chunks + self.most_used_chunks / SPARE_SHARE + SPARE_CHUNKS);
+        self.shed_to(self.most_used_chunks + SPARE_CHUNKS);
         Some(block.start)
     }
 
@@ -190,7 +189,7 @@ mod tests {
                 assert_eq!(pool.idle_bytes(), 0);
             }
             peak = peak.max(blocks.iter().map(|block| block.1).sum());
-            assert!(pool.resident_chunks * CHUNK_BYTES <= peak * 3 / 2 + (16 << 20));
+            assert!(pool.resident_chunks * CHUNK_BYTES <= peak * 3 / 2 + (24 << 20));
         }
         blocks.iter().for_each(|block| pool.give_back(block.0));
         assert!(pool.segments.is_empty() && pool.resident_chunks == 0);
