@@ -76,7 +76,9 @@ def test_short_batches_and_other_image_sizes(budget):
     data = [(torch.randn(batch, 3, side, side),) for batch, side in sizes]
     step = assert_trains_as_eager(mean_square, model, data, budget, exact=True)
     peaks = [assert_keeps_budget(step, model, *batch) for batch in data]
-    assert max(peaks) <= lowwater.plan_of(step).budget_bytes
+    # A first step also copies the buffers, and under "min" a new size may use that room.
+    copies = sum(buffer.nbytes for buffer in model.buffers()) * (budget == "min")
+    assert max(peaks) <= lowwater.plan_of(step).budget_bytes + copies
 
 
 def test_numbers_that_change_every_step_share_one_trace(traces):
