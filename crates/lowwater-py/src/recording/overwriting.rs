@@ -11,9 +11,11 @@ impl State {
     /// Once a backward has been measured, a node with room for a separate gradient is left alone.
     pub fn is_worth_overwriting(&self, index: usize) -> bool {
         let bytes = self.ledger.bytes(self.handle(index).value);
-        let expected = self.ledger.expected_of_node().unwrap_or(self.backward_bytes);
-        let needed = self.account.live() + expected + bytes;
-        bytes >= LEAST_BYTES && !(self.is_backward_measured && needed <= self.limit.bytes)
+        let has_room = || {
+            let expected = self.ledger.expected_of_node().unwrap_or(self.backward_bytes);
+            self.account.live() + expected + bytes <= self.limit.bytes
+        };
+        bytes >= LEAST_BYTES && !(self.is_backward_measured && has_room())
     }
 
     /// A value that is wanted again is given up only for lack of room. Either way the course notes

@@ -36,16 +36,16 @@ class Run:
         return self._outcome.plan() if self._outcome else None
 
     def __enter__(self) -> "Run":
-        # The outer of two budgets holds.
-        opened = None if scope.is_open() else Scope(self._courses, (), CPU)
+        if scope.is_open():  # The outer of two budgets holds.
+            self._scopes.append(None)
+            return self
+        opened = Scope(self._courses, (), CPU)
+        self._outcome = opened.outcome
         try:
-            if opened is not None:
-                self._outcome = opened.outcome
-                opened.open()
+            opened.open()
             self._scopes.append(opened)
         except BaseException:
-            if opened is not None:
-                opened.leave()
+            opened.leave()
             raise
         return self
 

@@ -74,8 +74,7 @@ class Scope:
     def leave(self) -> None:
         """Undoes as much of `open` as is in force. Ctrl-C may have cut that or `close` short."""
         self._step_out()
-        self.step.is_recording = False
-        self.step.stop_counting()
+        self.pause()
 
     def _step_out(self) -> None:
         interception.thread.scope = None
@@ -193,7 +192,7 @@ class Scope:
 
 @cache
 def _connect() -> None:
-    """What these install stays for the life of the process, and does nothing outside a scope."""
+    """What these install stays for the life of the process."""
     try:
         _core.count_allocations(library("c10"))
         _core.connect_torch(bindings)
